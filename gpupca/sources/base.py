@@ -1,0 +1,80 @@
+"""A matrix that can be read in blocks, wherever it lives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends.base import Array, Backend, Blocks, Feed, Sink, T, Work
+
+ROWS, COLUMNS = 0, 1
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How a pass divides a matrix: into blocks of `size` rows or columns, `lanes` at a time."""
+
+    axis: int
+    size: int
+    lanes: int = 1
+    tick: Callable[[int], object] | None = None  # told the length of each block that is read
+
+    def spans(self, length: int) -> list[slice]:
+        return [slice(start, min(start + self.size, length)) for start in range(0, length, self.size)]
+
+
+class Source(ABC):
+    """Samples in rows, features in columns; readable any number of times, from several threads."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype[Any]
+    feature_names: Sequence[str] | None = None
+    device: int | None = None  # the CUDA card that holds it
+    on_disk: bool = False
+    nonzeros: int | None = None  # set when blocks are sparse matrices
+    # The rows and columns that storage delivers together: a cut across them reads them again.
+    grain: tuple[int, int] = (1, 1)
+
+    @abstractmethod
+    def read(self, rows: slice, columns: slice) -> Array:
+        """That part of the matrix, in its stored dtype. Both slices have a start and a stop, and no step."""
+
+    def block(self, axis: int, span: slice) -> Array:
+        whole = slice(0, self.shape[1 - axis])
+        return self.read(span, whole) if axis == ROWS else self.read(whole, span)
+
+    def sample(self, count: int) -> list[Array]:
+        """About `count` rows from across the matrix, in a few pieces."""
+        n = self.shape[0]
+        pieces = 8 if n > count and self.grain[ROWS] * 256 <= n else 1
+        starts = (i * n // pieces for i in range(pieces))
+        return [self.block(ROWS, slice(at, min(at + max(count // pieces, 1), n))) for at in starts]
+
+    def fold(self, backend: Backend, cut: Cut, work: Work[T], merge: Callable[[T, T], T]) -> T:
+        return backend.fold(self.blocks(cut), work, merge)
+
+    def map(self, backend: Backend, cut: Cut, work: Work[Feed], out: Sink) -> None:
+        backend.map(self.blocks(cut), work, out)
+
+    def blocks(self, cut: Cut) -> Blocks:
+        def read(span: slice) -> Array:
+            block = self.block(cut.axis, span)
+            if cut.tick:
+                cut.tick(span.stop - span.start)
+            return block
+
+        return Blocks(read, cut.spans(self.shape[cut.axis]), cut.lanes)
+
+
+class Stream:
+    """Chunks of rows, dense or sparse, that come in order. Their number is not known beforehand."""
+
+    feature_names: Sequence[str] | None = None
+
+    def __init__(self, chunks: Iterable[Any]) -> None:
+        self.chunks = chunks
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.chunks)
