@@ -20,3 +20,17 @@ def require(module: str, extra: str) -> ModuleType:
         raise ModuleNotFoundError(
             f'This needs {module}, which is not installed. In the gpupca checkout, run: pip install ".[{extra}]"'
         ) from error
+
+
+class BadValue(ValueError):
+    """A NaN or an infinity, with its place counted from 0."""
+
+    def __init__(self, value: float, row: int, column: int) -> None:
+        super().__init__(value, row, column)
+        self.value, self.row, self.column = value, row, column
+
+    def __str__(self) -> str:
+        place = f"at row {self.row}, column {self.column} (counting from 0)"
+        if self.value != self.value:
+            return f'Input contains NaN {place}. Fill it, or fit with missing="mean" or missing="drop".'
+        return f"Input contains infinity {place}. Correct the value or remove the row."

@@ -115,8 +115,11 @@ class Backend(Protocol):
 
     # These four take finite float64 matrices, leave them unchanged, and raise LinAlgError on failure.
 
-    def eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
-        """The `count` largest eigenvalues, falling, and their vectors as columns."""
+    def eigh(self, matrix: Array, count: int, enough: float = np.inf) -> tuple[Array, Array]:
+        """The `count` largest eigenvalues, falling, and their vectors as columns.
+
+        It may stop early, once the eigenvalues add up to `enough`.
+        """
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:
         """Singular values, falling, and right singular vectors as columns: min(rows, columns) of each."""

@@ -36,10 +36,15 @@ class Source(ABC):
     nonzeros: int | None = None  # set when blocks are sparse matrices
     # The rows and columns that storage delivers together: a cut across them reads them again.
     grain: tuple[int, int] = (1, 1)
+    turn_bytes: int = 0  # memory that `along` takes to serve a cut across the grain
 
     @abstractmethod
     def read(self, rows: slice, columns: slice) -> Array:
         """That part of the matrix, in its stored dtype. Both slices have a start and a stop, and no step."""
+
+    def along(self, axis: int) -> "Source":
+        """The same matrix, made ready for repeated passes cut along `axis`."""
+        return self
 
     def block(self, axis: int, span: slice) -> Array:
         whole = slice(0, self.shape[1 - axis])

@@ -1,0 +1,127 @@
+"""Matrices stored as plain bytes in a file.
+
+They are read, not mapped: mapped pages would count as the process's memory, and a file cut short would kill it.
+"""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from gpupca.backends.base import Array
+from gpupca.files import PathLike, atomic
+from gpupca.sources.array import DISK_RUN, check_matrix, contiguous_grain
+from gpupca.sources.base import Source
+from gpupca.sources.dtypes import check_real
+
+
+class BytesSource(Source):
+    """A matrix in C or Fortran order, from `offset` in whatever file `open` gives."""
+
+    on_disk = True
+
+    def __init__(
+        self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], offset: int, fortran: bool = False
+    ) -> None:
+        self.name, self.shape, self.dtype, self.offset, self.fortran = name, shape, dtype, offset, fortran
+        self.grain = contiguous_grain(shape, not fortran, DISK_RUN // dtype.itemsize)
+
+    def open(self) -> AbstractContextManager[Any]:
+        return Path(self.name).open("rb", buffering=0)
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        lines, part = (columns, rows) if self.fortran else (rows, columns)
+        length = self.shape[0 if self.fortran else 1]
+        block = np.empty((lines.stop - lines.start, part.stop - part.start), self.dtype)
+        runs = block.reshape(1, -1) if block.shape[1] == length else block
+        with self.open() as file:
+            for line, run in enumerate(runs.view(np.uint8), lines.start):
+                file.seek(self.offset + (line * length + part.start) * self.dtype.itemsize)
+                self._fill(run, file)
+        return block.T if self.fortran else block
+
+    def _fill(self, run: Array, file: Any) -> None:
+        while len(run):
+            count = file.readinto(run)
+            if not count:
+                raise ValueError(
+                    f"{self.name} was truncated while it was being read. Write or copy it again."
+                )
+            run = run[count:]
+
+
+class NpySource(BytesSource):
+    """With `flatten`, each item of a stack, such as an image, becomes one row."""
+
+    def __init__(self, path: PathLike, flatten: bool = False) -> None:
+        with Path(path).open("rb") as file:
+            try:
+                first = npy.read_magic(file) == (1, 0)
+                shape, fortran, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
+                    file
+                )
+            except Exception as error:  # The header is parsed as Python, which fails in many ways.
+                raise ValueError(f"{path} is not a .npy file, or its header is damaged: {error}") from error
+            offset, size = file.tell(), file.seek(0, 2)
+        check_real(dtype, str(path))
+        needed = offset + math.prod(shape) * dtype.itemsize
+        if size < needed or min(shape, default=0) < 0:
+            raise ValueError(
+                f"{path} is truncated: {dtype} of shape {shape} takes {needed:,} bytes and the file has "
+                f"{size:,}. Write or copy it again."
+            )
+        self.stored_shape: tuple[int, ...] = shape
+        if flatten and len(shape) > 2:
+            shape = (shape[0], math.prod(shape[1:]))
+        super().__init__(str(path), check_matrix(shape, str(path)), dtype, offset, fortran)
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        if not self.fortran or len(self.stored_shape) == 2:
+            return super().read(rows, columns)
+        # A Fortran stack stores each item's values in another order than the flattened row has them.
+        item = self.stored_shape[1:]
+        lines = np.ravel_multi_index(
+            np.unravel_index(np.arange(columns.start, columns.stop), item), item, order="F"
+        )
+        read = super().read
+        return np.concatenate([read(rows, slice(line, line + 1)).T for line in lines.tolist()]).T
+
+
+class NpySink:
+    """Writes rows where they belong, in any order; the number of rows need not be known beforehand."""
+
+    def __init__(self, file: IO[bytes], width: int, dtype: np.dtype[Any]) -> None:
+        self._file, self._lock = file, threading.Lock()
+        self.width, self.dtype, self.rows = width, dtype, 0
+        self.write_header()
+        self._offset = file.tell()
+
+    def write_header(self) -> None:
+        """NumPy pads a header so that the number of rows can grow in place."""
+        self._file.seek(0)
+        header = {
+            "descr": npy.dtype_to_descr(self.dtype),
+            "fortran_order": False,
+            "shape": (self.rows, self.width),
+        }
+        npy.write_array_header_1_0(self._file, header)
+
+    def __setitem__(self, span: slice, piece: Array) -> None:
+        piece = np.ascontiguousarray(piece, self.dtype)
+        with self._lock:
+            self._file.seek(self._offset + span.start * self.width * self.dtype.itemsize)
+            self._file.write(piece.reshape(-1).view(np.uint8))
+            self.rows = max(self.rows, span.stop)
+
+
+@contextmanager
+def npy_sink(path: PathLike, width: int, dtype: np.dtype[Any]) -> Iterator[NpySink]:
+    with atomic(path) as draft, draft.open("wb") as file:
+        sink = NpySink(file, width, dtype)
+        yield sink
+        sink.write_header()

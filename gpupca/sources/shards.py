@@ -1,0 +1,58 @@
+"""Several matrices read as one, each below the last."""
+
+import sys
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from gpupca.backends.base import Array
+from gpupca.sources.base import Source
+from gpupca.sources.sparse import dense, is_sparse
+
+
+def stack(pieces: Sequence[Array]) -> Array:
+    """Join blocks of rows. The result is sparse only if they all are."""
+    if len(pieces) == 1:
+        return pieces[0]
+    if all(is_sparse(piece) for piece in pieces):
+        library = "scipy.sparse" if isinstance(pieces[0].data, np.ndarray) else "cupyx.scipy.sparse"
+        return sys.modules[library].vstack(pieces, format="csr")
+    return np.concatenate([dense(piece) for piece in pieces])  # NumPy hands CuPy's arrays to CuPy.
+
+
+class Shards(Source):
+    def __init__(self, parts: Sequence[Source]) -> None:
+        first = parts[0]
+        for index, part in enumerate(parts):
+            if part.shape[1] != first.shape[1]:
+                raise ValueError(
+                    f"Shard {index} has {part.shape[1]} columns, but shard 0 has {first.shape[1]}. "
+                    "Give shards that hold the same features."
+                )
+            if part.device != first.device:
+                raise ValueError(
+                    f"Shard {index} is not on the same device as shard 0. Move them to one device."
+                )
+        self.parts = [part for part in parts if part.shape[0]] or [first]
+        self._starts = [0, *accumulate(part.shape[0] for part in self.parts)]
+        self.shape = (self._starts[-1], first.shape[1])
+        self.dtype = np.result_type(*{part.dtype for part in self.parts})
+        self.feature_names, self.device = first.feature_names, first.device
+        self.on_disk = any(part.on_disk for part in parts)
+        self.grain = (max(part.grain[0] for part in parts), max(part.grain[1] for part in parts))
+        if all(part.nonzeros is not None for part in self.parts):
+            self.nonzeros = sum(part.nonzeros or 0 for part in self.parts)
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        pieces = []
+        for index in range(bisect_right(self._starts, rows.start) - 1, len(self.parts)):
+            start, stop = self._starts[index : index + 2]
+            if start >= rows.stop:
+                break
+            piece = self.parts[index].read(
+                slice(max(rows.start - start, 0), min(rows.stop, stop) - start), columns
+            )
+            pieces.append(piece if self.nonzeros is not None else dense(piece))
+        return stack(pieces)

@@ -1,0 +1,63 @@
+"""SciPy's and CuPy's sparse matrices."""
+
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends.base import Array
+from gpupca.sources.array import check_matrix
+from gpupca.sources.base import COLUMNS, ROWS, Source
+from gpupca.sources.dtypes import check_real
+
+
+def is_sparse(matrix: Any) -> bool:
+    return hasattr(matrix, "tocsr")
+
+
+def dense(block: Array) -> Array:
+    return block.toarray() if is_sparse(block) else block
+
+
+def with_values(block: Array, values: Array) -> Array:
+    """The same pattern with other values. `astype` would sort the caller's indices in place."""
+    return _compressed(block, values, block.indices, block.indptr, block.shape)
+
+
+def _compressed(like: Array, values: Array, indices: Array, pointers: Array, shape: tuple[int, int]) -> Array:
+    if not isinstance(values, np.ndarray):  # CuPy's products sort their operand, so it must own its arrays.
+        return type(like)((values, indices, pointers), shape=shape, copy=True)
+    matrix = type(like)(shape, dtype=values.dtype)  # Given the arrays, SciPy's constructor would copy them.
+    matrix.data, matrix.indices, matrix.indptr = values, indices, pointers
+    return matrix
+
+
+class SparseSource(Source):
+    def __init__(self, matrix: Any, device: int | None = None) -> None:
+        self.shape = check_matrix(tuple(matrix.shape))
+        self.dtype = np.dtype(matrix.dtype)
+        check_real(self.dtype)
+        if matrix.format not in ("csr", "csc"):
+            matrix = (matrix if device is None else matrix.copy()).tocsr()
+        self.matrix, self.device, self.nonzeros = matrix, device, int(matrix.nnz)
+        self._axis = ROWS if matrix.format == "csr" else COLUMNS
+        self.grain = (1, self.shape[1]) if self._axis == ROWS else (max(self.shape[0], 1), 1)
+        self.turn_bytes = self.nonzeros * (self.dtype.itemsize + matrix.indices.itemsize) + 8 * sum(
+            self.shape
+        )
+
+    def along(self, axis: int) -> Source:
+        if axis == self._axis:
+            return self
+        turned = SparseSource(self.matrix.tocsr() if axis == ROWS else self.matrix.tocsc(), self.device)
+        turned.feature_names = self.feature_names
+        return turned
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        matrix = self.matrix
+        major, minor = (rows, columns) if self._axis == ROWS else (columns, rows)
+        if minor.stop - minor.start < self.shape[1 - self._axis]:
+            return matrix[rows, columns]
+        pointers = matrix.indptr[major.start : major.stop + 1]
+        stored = slice(int(pointers[0]), int(pointers[-1]))
+        shape = (rows.stop - rows.start, columns.stop - columns.start)
+        return _compressed(matrix, matrix.data[stored], matrix.indices[stored], pointers - pointers[0], shape)
