@@ -1,0 +1,159 @@
+"""One card as a Backend."""
+
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gpupca.backends.base import FLOAT32, FLOAT64, Array, Blocks, Feed, Rung, Sink, Speeds, T, Work
+from gpupca.backends.cuda import columns, linalg, pipeline, products, rungs, sparse
+
+FAST_FLOAT64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}  # the data-centre cards' compute capabilities
+# The CUDA libraries have no common class for running out of memory, but name the status in their messages.
+OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "_STATUS_ALLOC_FAILED")
+
+
+def card_count() -> int:
+    return cupy.cuda.runtime.getDeviceCount()
+
+
+def current_card() -> int:
+    return cupy.cuda.runtime.getDevice()
+
+
+@cache
+def opened(index: int) -> "Cuda":
+    """The card's backend. CuPy loads the toolkit's libraries late, so use each of them once."""
+    backend = Cuda(index)
+    with backend.active():
+        block = backend.asarray(np.array([[4.0, 1.0], [1.0, 3.0]]))
+        block = backend.shift(block, backend.asarray(np.ones(2)), None, FLOAT64.dtype)
+        values = backend.to_host(backend.eigh(backend.cross(block, FLOAT64), 2)[0])
+    if not np.allclose(values, [9, 4]):
+        raise ArithmeticError(f"a probe gave the eigenvalues {values}, not 9 and 4")
+    return backend
+
+
+class Cuda:
+    """Work is queued on the caller's current stream, so it is ordered with the caller's own."""
+
+    def __init__(self, index: int) -> None:
+        card = cupy.cuda.runtime.getDeviceProperties(index)
+        self.index = index
+        self.name = f"cuda:{index}"
+        self.xp = cupy
+        self.model: str = card["name"].decode()
+        self.capability: tuple[int, int] = card["major"], card["minor"]
+        self.total_memory: int = card["totalGlobalMem"]
+        self.speeds = _speeds(self.capability, card["multiProcessorCount"])
+        # Large enough that the card, not Python, sets the pace.
+        self.block_bytes = min(2**29, self.total_memory // 64)
+        # The eigensolver needs six matrices beside the one that it is given.
+        self.largest_order = min(linalg.LARGEST_ORDER, math.isqrt(self.total_memory // (8 * 8)))
+        self._tested: dict[Rung, Rung | None] = {}
+
+    def describe(self) -> str:
+        with self.active():
+            passed = [rung.name for rung in map(self._test, (rungs.FLOAT16, rungs.TF32)) if rung]
+            memory = f"{self.free_memory() / 1e9:.1f} of {self.total_memory / 1e9:.1f} GB free"
+        return (
+            f"{self.name}: {self.model}, {memory}, rungs: {', '.join([*passed, FLOAT32.name, FLOAT64.name])}"
+        )
+
+    def lanes(self) -> int:
+        return 1
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with cupy.cuda.Device(self.index), np.errstate(all="ignore"):
+            try:
+                yield
+            except (MemoryError, RuntimeError) as error:
+                if not isinstance(error, MemoryError) and not any(s in str(error) for s in OUT_OF_MEMORY):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # they hold the arrays of the failed attempt
+                cupy.get_default_memory_pool().free_all_blocks()
+                cupy.get_default_pinned_memory_pool().free_all_blocks()
+                if isinstance(error, MemoryError):
+                    raise
+                raise MemoryError(f"{self.name} ran out of memory: {error}") from error
+
+    def free_memory(self) -> int:
+        with cupy.cuda.Device(self.index):
+            pool = cupy.get_default_memory_pool()
+            free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+            limit = pool.get_limit()
+            return max(min(free, limit - pool.used_bytes()), 0) if limit else free
+
+    def rungs(self, dtype: np.dtype[Any]) -> tuple[Rung, ...]:
+        # A shifted 16-bit value no longer fits in 16 bits, so only 8-bit data can use float16.
+        tensor = self._test(rungs.FLOAT16 if dtype.kind in "biu" and dtype.itemsize == 1 else rungs.TF32)
+        return (tensor, FLOAT32, FLOAT64) if tensor else (FLOAT32, FLOAT64)
+
+    def _test(self, rung: Rung) -> Rung | None:
+        if rung not in self._tested:
+            with self.active():
+                self._tested[rung] = rungs.tested(rung, self.capability)
+        return self._tested[rung]
+
+    def asarray(self, array: Array, dtype: Any = None) -> Array:
+        array = pipeline.place(array)
+        return array if dtype is None or array.dtype == dtype else array.astype(dtype)
+
+    def to_host(self, array: Array) -> np.ndarray[Any, Any]:
+        return array.get() if pipeline.resident(array) else array
+
+    def fold(self, blocks: Blocks, work: Work[T], merge: Callable[[T, T], T]) -> T:
+        with self.active(), closing(pipeline.feed(blocks)) as feed:
+            return work(self, feed)
+
+    def map(self, blocks: Blocks, work: Work[Feed], out: Sink) -> None:
+        with self.active(), closing(pipeline.feed(blocks)) as feed:
+            pipeline.drain(work(self, feed), out)
+
+    def shift(self, block: Array, shift: Array, factor: Array | None, dtype: np.dtype[Any]) -> Array:
+        return columns.shifted(block, shift, factor, dtype)[0]
+
+    def shift_and_sum(
+        self, block: Array, shift: Array, factor: Array | None, dtype: np.dtype[Any]
+    ) -> tuple[Array, Array]:
+        shifted, sums = columns.shifted(block, shift, factor, dtype)
+        return shifted, sums.sum(axis=1)
+
+    def squares(self, block: Array) -> Array:
+        return columns.squares(block)
+
+    def cross(self, block: Array, rung: Rung) -> Array:
+        return products.cross(block.astype(rung.dtype, copy=False), tf32=rung.name == rungs.TF32.name)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        dtype = np.promote_types(np.promote_types(a.dtype, np.float32), np.promote_types(b.dtype, np.float32))
+        if sparse.on_card(a):
+            return self.asarray(sparse.tidy(a), dtype) @ b.astype(dtype, copy=False)
+        return products.matmul(a.astype(dtype, copy=False), b.astype(dtype, copy=False))
+
+    eigh = staticmethod(linalg.eigh)
+    svd = staticmethod(linalg.svd)
+    triangle = staticmethod(linalg.triangle)
+    cholesky = staticmethod(linalg.cholesky)
+
+
+def _speeds(capability: tuple[int, int], processors: int) -> Speeds:
+    """Estimates from data sheets, scaled by the card's number of multiprocessors."""
+    float32 = processors * (3.5e11 if capability > (8, 0) else 1.7e11)
+    fast = capability in FAST_FLOAT64
+    memory = processors * (9e9 if fast else 3.5e9)
+    return Speeds(
+        float32=float32,
+        float64=float32 if fast else float32 / 48,
+        symmetric=1.0,
+        sparse=memory,
+        memory=memory,
+        transfer=2e10,
+        eigh=3e11 if fast else 6e10,
+    )

@@ -1,0 +1,71 @@
+// Sweeps down the columns of a block of any strides. The types Stored, Math, Out and Sum are defined ahead of this text.
+//
+// Each column is shared by `lanes` threads, and each thread writes one partial sum. There are no atomics,
+// so results repeat to the bit. Strides count elements.
+
+typedef long long Index;
+const int RUN = 8;  // loads in flight per thread, and terms added before a sum is widened to double
+
+template <typename T> __device__ inline T widen(T x) { return x; }
+__device__ inline float widen(__half x) { return __half2float(x); }
+__device__ inline float widen(Bfloat16 x) { return __uint_as_float((unsigned int)x.bits << 16); }
+
+// Neighbouring threads take neighbouring addresses: down a column if `down`, and otherwise along a row.
+struct Place {
+    Index column, lane;
+    __device__ Place(Index columns, Index lanes, Index down) {
+        const Index thread = (Index)blockIdx.x * blockDim.x + threadIdx.x;
+        column = down ? thread / lanes : thread % columns;
+        lane = down ? thread % lanes : thread / columns;
+    }
+};
+
+extern "C" __global__ void shift_columns(
+    const Stored* __restrict__ block, Index rows, Index columns, Index row_stride, Index column_stride,
+    Index lanes, Index down, double* __restrict__ sums,
+    const Math* __restrict__ shift, const Math* __restrict__ factor,
+    Out* __restrict__ out, Index out_row_stride, Index out_column_stride)
+{
+    const Place at(columns, lanes, down);
+    if (at.column >= columns || at.lane >= lanes) return;
+    block += at.column * column_stride;
+    out += at.column * out_column_stride;
+    const Math centre = shift[at.column], times = factor ? factor[at.column] : (Math)1;
+    double total = 0;
+    for (Index first = at.lane; first < rows; first += RUN * lanes) {
+        Math values[RUN];
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) {
+            const Index row = first + i * lanes;
+            values[i] = row < rows ? (Math)widen(block[row * row_stride]) : (Math)0;
+        }
+        Sum run = 0;  // float, unless the result is double: most cards are slow at double
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) {
+            const Index row = first + i * lanes;
+            if (row < rows) {
+                const Out value = (Out)((values[i] - centre) * times);
+                out[row * out_row_stride] = value;
+                run += (Sum)widen(value);
+            }
+        }
+        total += run;
+    }
+    sums[at.column * lanes + at.lane] = total;
+}
+
+extern "C" __global__ void square_columns(
+    const Stored* __restrict__ block, Index rows, Index columns, Index row_stride, Index column_stride,
+    Index lanes, Index down, double* __restrict__ sums)
+{
+    const Place at(columns, lanes, down);
+    if (at.column >= columns || at.lane >= lanes) return;
+    block += at.column * column_stride;
+    double total = 0;
+#pragma unroll 8
+    for (Index row = at.lane; row < rows; row += lanes) {
+        const double value = (double)widen(block[row * row_stride]);
+        total += value * value;
+    }
+    sums[at.column * lanes + at.lane] = total;
+}

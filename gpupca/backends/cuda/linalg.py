@@ -1,0 +1,47 @@
+"""Factorisations that raise when they fail, which CuPy's do not."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+
+from gpupca.backends.base import Array
+
+LARGEST_ORDER = 26_000  # cuSOLVER's eigensolver is reported to stop near 26,700
+
+
+def eigh(matrix: Array, count: int, enough: float = np.inf) -> tuple[Array, Array]:
+    order = len(matrix)
+    if not matrix.any():  # cuSOLVER has given NaN for this one
+        return cupy.zeros(count), cupy.eye(order, count)
+    values, vectors = _checked(cupy.linalg.eigh, matrix)
+    # Copies, because a view would keep all the vectors alive, and be copied at each product.
+    return values[::-1][:count].copy(), vectors[:, ::-1][:, :count].copy()
+
+
+def svd(matrix: Array) -> tuple[Array, Array]:
+    if not matrix.any():
+        return cupy.zeros(min(matrix.shape)), cupy.eye(matrix.shape[1], min(matrix.shape))
+    _, values, rows = _checked(cupy.linalg.svd, matrix, full_matrices=False)
+    return values, rows.T
+
+
+def triangle(matrix: Array) -> Array:
+    return _checked(cupy.linalg.qr, matrix, mode="r")
+
+
+def cholesky(matrix: Array) -> Array:
+    return _checked(cupy.linalg.cholesky, matrix).T
+
+
+def _checked(factorise: Callable[..., Any], matrix: Array, **options: object) -> Any:
+    with cupyx.errstate(linalg="raise"):
+        result = factorise(matrix, **options)
+    if not all(cupy.isfinite(part).all() for part in (result if isinstance(result, tuple) else [result])):
+        raise np.linalg.LinAlgError(
+            f"cuSOLVER's {factorise.__name__} gave NaN or infinity for a matrix of shape {matrix.shape}. "
+            'Try device="cpu".'
+        )
+    return result

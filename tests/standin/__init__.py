@@ -1,0 +1,56 @@
+"""A strict stand-in for CuPy, so that the real CUDA backend runs in tests with no GPU.
+
+It computes with NumPy, and refuses what CuPy refuses. It shows nothing about speed.
+"""
+
+import sys
+from contextlib import contextmanager
+
+from tests.standin import machine, modules
+
+BACKEND = "gpupca.backends.cuda."
+_bound = {}  # the backend's modules as imported over the stand-in, kept from one use to the next
+
+
+@contextmanager
+def installed(cards=1, *, compiled=False, **card):
+    """Make `import cupy` give the stand-in, and yield its Machine, through which tests inject faults.
+
+    With `compiled`, kernels run their own CUDA C, built for the host, instead of a NumPy model of it.
+    Other keywords set the fields of each Card.
+    """
+    before, outer = _remove_modules(), machine.current
+    _add_modules(modules.MODULES | _bound)
+    machine.current = machine.Machine([machine.Card(i, **card) for i in range(cards)], compiled)
+    _forget_cards()
+    try:
+        yield machine.current
+    finally:
+        _forget_cards()
+        _bound.update(
+            {name: module for name, module in _remove_modules().items() if name.startswith(BACKEND)}
+        )
+        _add_modules(before)
+        machine.current = outer
+
+
+def _forget_cards():
+    if backend := sys.modules.get(BACKEND + "backend"):
+        backend.opened.cache_clear()
+
+
+def _remove_modules():
+    removed = {
+        name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(("cupy", BACKEND))
+    }
+    for name in removed:
+        if name.startswith(BACKEND):
+            vars(sys.modules[BACKEND[:-1]]).pop(name.removeprefix(BACKEND), None)
+    return removed
+
+
+def _add_modules(added):
+    sys.modules.update(added)
+    for name, module in added.items():
+        if name.startswith(BACKEND):
+            setattr(sys.modules[BACKEND[:-1]], name.removeprefix(BACKEND), module)
