@@ -1,0 +1,39 @@
+"""PCA that is right by default, at the speed of the hardware, on any shape of data."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gpupca.errors import BadValue, BudgetError, DeviceError, PrecisionError
+
+if TYPE_CHECKING:
+    from gpupca.estimators import PCA, IncrementalPCA, load
+    from gpupca.formats import scan
+
+__version__ = "0.1.0"
+__all__ = [
+    "PCA",
+    "BadValue",
+    "BudgetError",
+    "DeviceError",
+    "IncrementalPCA",
+    "PrecisionError",
+    "load",
+    "scan",
+]
+
+# Loaded on first use: scikit-learn alone takes a second.
+_HOMES = {"PCA": "estimators", "IncrementalPCA": "estimators", "load": "estimators", "scan": "formats"}
+_MODULES = ("datasets", "matlab", "plot")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"gpupca.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpupca' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"gpupca.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES]

@@ -34,3 +34,11 @@ class BadValue(ValueError):
         if self.value != self.value:
             return f'Input contains NaN {place}. Fill it, or fit with missing="mean" or missing="drop".'
         return f"Input contains infinity {place}. Correct the value or remove the row."
+
+
+class BudgetError(MemoryError):
+    """The job cannot be done within the memory that it is allowed."""
+
+
+class SlowConvergence(PrecisionError):
+    """The iteration ran out of passes or of room, which finer arithmetic would not mend."""

@@ -73,6 +73,20 @@ class Source(ABC):
         return Blocks(read, cut.spans(self.shape[cut.axis]), cut.lanes)
 
 
+class Window(Source):
+    """Some consecutive rows of another source."""
+
+    def __init__(self, source: Source, rows: slice) -> None:
+        self._source, self._start = source, rows.start
+        self.shape, self.dtype = (rows.stop - rows.start, source.shape[1]), source.dtype
+        self.device, self.on_disk, self.grain = source.device, source.on_disk, source.grain
+        if source.nonzeros is not None:
+            self.nonzeros = source.nonzeros * self.shape[0] // source.shape[0]
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        return self._source.read(slice(self._start + rows.start, self._start + rows.stop), columns)
+
+
 class Stream:
     """Chunks of rows, dense or sparse, that come in order. Their number is not known beforehand."""
 

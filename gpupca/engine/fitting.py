@@ -1,0 +1,36 @@
+"""Fit any input."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpupca.engine.inputs import open_matrix, row_weights
+from gpupca.engine.ladder import fit_source
+from gpupca.engine.mapping import transform
+from gpupca.engine.options import Options
+from gpupca.engine.planning import make_plan
+from gpupca.engine.request import Size, request_for
+from gpupca.engine.streams import Accumulator
+from gpupca.model import Model
+from gpupca.sources.base import Source, Stream
+
+
+def fit(data: Any, options: Options, weights: Any = None) -> Model:
+    matrix = open_matrix(data)
+    if isinstance(matrix, Stream):
+        return Accumulator(options).add(matrix, weights).model()
+    return fit_source(matrix, options, row_weights(weights, matrix.shape[0]))
+
+
+def fit_transform(data: Any, options: Options, weights: Any = None, out: Any = None) -> tuple[Model, Any]:
+    if isinstance(data, Iterator):  # It can be read only once, so its rows are kept.
+        rows = Accumulator(options, keeps_rows=True).add(data, weights)
+        model, data = rows.model(), rows.source()[0]
+    else:
+        model = fit(data, options, weights)
+    return model, transform(model, data, options, out)
+
+
+def plan(source: Source, options: Options) -> str:
+    """What `fit` would do first, and the memory it would take."""
+    wanted = request_for(options, source.dtype, Size.of(source.shape, None)).wanted
+    return str(make_plan(source, options, wanted))

@@ -1,0 +1,132 @@
+"""What a model computes from one block of new rows."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from gpupca.backends.base import Array, Backend
+from gpupca.model import Model
+from gpupca.sources.dtypes import is_whole
+from gpupca.views.frame import ALL, Frame, Preparer, storable
+from gpupca.views.survey import MILD_MEAN
+
+
+class Arithmetic(NamedTuple):
+    stored: np.dtype[Any]
+    sparse: bool
+    dtype: np.dtype[Any]  # of the products
+
+
+class Kernel(ABC):
+    """A model put on one device. It keeps no reference to the model, and lanes may share it."""
+
+    takes_features: ClassVar[bool] = True  # rather than scores
+
+    @abstractmethod
+    def __init__(self, model: Model, backend: Backend, arithmetic: Arithmetic) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def widths(model: Model) -> tuple[int, int]:
+        """Columns in and out."""
+
+    @abstractmethod
+    def __call__(self, raw: Array) -> Array:
+        """One row of results for each row. A non-finite value in a row must give one in its results."""
+
+
+class Projection(Kernel):
+    """Scores before whitening; with `columns`, the part of them that those columns give."""
+
+    def __init__(self, model: Model, backend: Backend, arithmetic: Arithmetic, columns: slice = ALL) -> None:
+        stored, sparse, dtype = arithmetic
+        mean, axes = model.mean[columns], model.axes[:, columns]
+        centre = mean if model.center else np.zeros_like(mean)
+        heavy = centre**2 > MILD_MEAN * model.spread[columns] ** 2 if sparse else True
+        shift = storable(np, centre * heavy, stored)
+        factor = None if model.scale is None else 1 / model.scale[columns]
+        fill = mean if model.missing == "mean" and not is_whole(stored) else None
+        self.backend = backend
+        self.preparer = Preparer(Frame(stored, shift if shift.any() else None, factor, fill), backend, dtype)
+        self.axes = backend.asarray(axes, dtype)
+        offset = (centre - shift) * (1 if factor is None else factor)
+        self.offset = backend.asarray(offset, dtype)  # what the shift left of the centre
+        self._at_centre = backend.asarray(np.einsum("ij,j->i", axes, offset), dtype) if offset.any() else None
+        self._right = self.axes.T if self.axes.size > 2**20 else backend.xp.ascontiguousarray(self.axes.T)
+
+    @staticmethod
+    def widths(model: Model) -> tuple[int, int]:
+        return model.n_features, model.n_components
+
+    def project(self, block: Array) -> Array:
+        scores = self.backend.matmul(block, self._right)
+        if self._at_centre is not None:
+            scores -= self._at_centre
+        return scores
+
+    def __call__(self, raw: Array) -> Array:
+        return self.project(self.preparer.plain(raw))
+
+
+class Whitening(Kernel):
+    """From plain scores to the model's own."""
+
+    takes_features = False
+
+    def __init__(self, model: Model, backend: Backend, arithmetic: Arithmetic) -> None:
+        self.backend, self.dtype = backend, arithmetic.dtype
+        self._gain = backend.asarray(model.gain, self.dtype) if model.whiten else None
+        self._axes = backend.asarray(model.axes, self.dtype) if model.whiten == "zca" else None
+
+    @staticmethod
+    def widths(model: Model) -> tuple[int, int]:
+        return model.n_components, model.n_features if model.whiten == "zca" else model.n_components
+
+    def __call__(self, raw: Array) -> Array:
+        scores = raw if self._gain is None else raw.astype(self.dtype, copy=False) * self._gain
+        return scores if self._axes is None else self.backend.matmul(scores, self._axes)
+
+
+class Scores(Kernel):
+    def __init__(self, model: Model, backend: Backend, arithmetic: Arithmetic) -> None:
+        self._project, self._whiten = (
+            Projection(model, backend, arithmetic),
+            Whitening(model, backend, arithmetic),
+        )
+
+    @staticmethod
+    def widths(model: Model) -> tuple[int, int]:
+        return model.n_features, Whitening.widths(model)[1]
+
+    def __call__(self, raw: Array) -> Array:
+        return self._whiten(self._project(raw))
+
+
+class Reconstruction(Kernel):
+    """From the model's scores back to features."""
+
+    takes_features = False
+
+    def __init__(self, model: Model, backend: Backend, arithmetic: Arithmetic) -> None:
+        self.backend, dtype = backend, arithmetic.dtype
+        self._preparer = Preparer(Frame(arithmetic.stored), backend, dtype)
+        self._axes, self._zca = backend.asarray(model.axes, dtype), model.whiten == "zca"
+        gain = model.gain
+        self._colour = backend.asarray(model.live / (gain + ~model.live), dtype) if model.whiten else None
+        self._scale = None if model.scale is None else backend.asarray(model.scale, dtype)
+        self._centre = backend.asarray(model.centre, dtype)
+
+    @staticmethod
+    def widths(model: Model) -> tuple[int, int]:
+        return Whitening.widths(model)[1], model.n_features
+
+    def __call__(self, raw: Array) -> Array:
+        scores = self._preparer.plain(self._preparer.dense(raw))
+        if self._zca:
+            scores = self.backend.matmul(scores, self._axes.T)
+        rows = self.backend.matmul(scores if self._colour is None else scores * self._colour, self._axes)
+        if self._scale is not None:
+            rows *= self._scale
+        rows += self._centre
+        return rows

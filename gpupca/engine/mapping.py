@@ -1,0 +1,181 @@
+"""Apply a model to new rows, from any input to any output."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpupca import backends
+from gpupca.backends.base import Array
+from gpupca.backends.cpu import CPU
+from gpupca.engine.inputs import open_matrix
+from gpupca.engine.kernels import Kernel, Reconstruction, Scores
+from gpupca.engine.options import Options
+from gpupca.engine.passes import Pass, arithmetic_for, kernels_of, output_dtype
+from gpupca.engine.planning import AMPLE
+from gpupca.engine.progress import progress_bar
+from gpupca.engine.streams import chunks
+from gpupca.errors import BadValue
+from gpupca.model import Model
+from gpupca.solvers.plan import Layout
+from gpupca.sources import foreign
+from gpupca.sources.base import ROWS, Cut, Source, Stream, Window
+from gpupca.sources.npy import npy_sink
+
+_FEW_VALUES = 2**15
+
+
+def transform(model: Model, data: Any, options: Options, out: Any = None) -> Any:
+    return apply(Scores, model, data, options, out)
+
+
+def inverse_transform(model: Model, data: Any, options: Options, out: Any = None) -> Any:
+    return apply(Reconstruction, model, data, options, out)
+
+
+def apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: Any = None) -> Any:
+    """The kernel's results as the kind of array that came in; or `out`, an array or a .npy path, once it holds them."""
+    if out is None and (few := _at_once(kind, model, data, options)) is not None:
+        return few
+    matrix, width = _open(kind, model, data), kind.widths(model)[1]
+    if isinstance(out, (str, os.PathLike)):
+        dtype = model.dtype if isinstance(matrix, Stream) else output_dtype(model, matrix.dtype)
+        with _file_sink(Path(out), data, width, dtype) as sink:
+            _fill(kind, model, matrix, options, sink)
+        return out
+    if out is not None:
+        target = _checked_target(out, None if isinstance(matrix, Stream) else matrix.shape[0], width)
+        _checked_target(target, _fill(kind, model, matrix, options, target), width)
+        return out
+    if isinstance(matrix, Stream):
+        return np.concatenate([np.empty((0, width), model.dtype), *in_order(kind, model, matrix, options)])
+    job, home = (
+        Pass(kind, model, matrix, options),
+        backends.choose("cpu" if matrix.device is None else "cuda", matrix.device, False),
+    )
+    maker = home if job.backend is home else CPU
+    with maker.active():
+        results = maker.xp.empty((matrix.shape[0], width), output_dtype(model, matrix.dtype))
+    with progress_bar(options, "transform", job.layout.bytes) as progress:
+        job.run(results, progress)
+    with home.active():
+        return results if foreign.unwrap(data) is None else foreign.rewrap(home.asarray(results), data)
+
+
+def in_order(kind: type[Kernel], model: Model, data: Any, options: Options) -> Iterator[Array]:
+    """The results as consecutive host pieces of modest size, for a writer that cannot seek."""
+    matrix, width, done = _open(kind, model, data), kind.widths(model)[1], 0
+    most = max(int(min(AMPLE, options.memory or AMPLE) / 4 / (8 * width)), 1)
+    total = None if isinstance(matrix, Stream) else Layout.of(matrix).bytes
+    with progress_bar(options, "transform", total) as progress:
+        for chunk in chunks(matrix, model.feature_names if kind.takes_features else None):
+            _check_columns(kind, model, chunk)
+            for span in Cut(ROWS, most).spans(chunk.shape[0]):
+                window = Window(chunk, span)
+                piece = np.empty((window.shape[0], width), output_dtype(model, chunk.dtype))
+                try:
+                    Pass(kind, model, window, options).run(piece, progress)
+                except BadValue as bad:
+                    raise BadValue(bad.value, done + bad.row, bad.column) from None
+                done += len(piece)
+                yield piece
+
+
+def _at_once(kind: type[Kernel], model: Model, data: Any, options: Options) -> Array | None:
+    """A few rows of a NumPy array, without the cost of a plan. None leaves them to the general way."""
+    if type(data) is not np.ndarray or data.ndim != 2 or data.dtype.kind not in "fiub":
+        return None
+    takes, gives = kind.widths(model)
+    if (
+        data.shape[1] != takes
+        or len(data) * max(takes, gives) > _FEW_VALUES
+        or backends.choose(options.device, None, False) is not CPU
+    ):
+        return None
+    with np.errstate(all="ignore"):
+        results = kernels_of(kind, model, arithmetic_for(model, data.dtype, False))(CPU)(data)
+        return (
+            results.astype(output_dtype(model, data.dtype), copy=False)
+            if math.isfinite(results.sum())
+            else None
+        )
+
+
+def _open(kind: type[Kernel], model: Model, data: Any) -> Source | Stream:
+    matrix = open_matrix(data, model.feature_names if kind.takes_features else None)
+    if isinstance(matrix, Source):
+        _check_columns(kind, model, matrix)
+    return matrix
+
+
+def _check_columns(kind: type[Kernel], model: Model, source: Source) -> None:
+    has, takes = source.shape[1], kind.widths(model)[0]
+    if has != takes:
+        mend = (
+            "the columns of the fit, with samples in rows"
+            if kind.takes_features
+            else "scores from this model"
+        )
+        raise ValueError(
+            f"X has {has} features, but PCA is expecting {takes} features as input. Give it {mend}."
+        )
+    names, fitted = source.feature_names, model.feature_names
+    if kind.takes_features and names is not None and fitted is not None and tuple(names) != fitted:
+        at = next(index for index, name in enumerate(names) if name != fitted[index])
+        raise ValueError(
+            f"Column {at} is {names[at]!r}, but in the fit it was {fitted[at]!r}. Put the columns in the fit's order."
+        )
+
+
+def _fill(kind: type[Kernel], model: Model, matrix: Source | Stream, options: Options, sink: Any) -> int:
+    """Returns the number of rows."""
+    if isinstance(matrix, Source):
+        job = Pass(kind, model, matrix, options)
+        with progress_bar(options, "transform", job.layout.bytes) as progress:
+            job.run(sink, progress)
+        return matrix.shape[0]
+    done = 0
+    for piece in in_order(kind, model, matrix, options):
+        if done + len(piece) > getattr(sink, "shape", [math.inf])[0]:
+            raise ValueError(f"out has {sink.shape[0]} rows, but the stream has more. Give one row for each.")
+        sink[slice(done, done + len(piece))] = piece
+        done += len(piece)
+    return done
+
+
+def _checked_target(out: Any, rows: int | None, width: int) -> Any:
+    target = foreign.unwrap(out)
+    target = out if target is None else target
+    shape = tuple(getattr(target, "shape", ()))
+    if (
+        len(shape) != 2
+        or shape[1] != width
+        or rows not in (None, shape[0])
+        or np.dtype(target.dtype).kind != "f"
+    ):
+        wanted = f"({'rows' if rows is None else rows}, {width})"
+        raise ValueError(
+            f"out must be a path or a float array of shape {wanted}, not {getattr(target, 'dtype', type(out).__name__)} {shape}."
+        )
+    return target
+
+
+def _file_sink(path: Path, data: Any, width: int, dtype: np.dtype[Any]) -> AbstractContextManager[Any]:
+    if path.suffix.lower() != ".npy":
+        raise ValueError(
+            f"out must be a .npy file, not {path}. The command line also writes .csv and .parquet."
+        )
+    parts = data if isinstance(data, (list, tuple)) else getattr(data, "paths", [data])
+    for part in (getattr(part, "filename", part) for part in parts):
+        if (
+            isinstance(part, (str, os.PathLike))
+            and path.exists()
+            and Path(part).exists()
+            and path.samefile(part)
+        ):
+            raise ValueError(f"out is {path}, which is the input. Give another name.")
+    return npy_sink(path, width, dtype)

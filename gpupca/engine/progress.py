@@ -1,0 +1,47 @@
+"""The progress bar."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpupca.engine.options import Options
+from gpupca.solvers.plan import Layout
+from gpupca.sources.base import Cut, Source
+
+
+class Progress:
+    """A bar over the bytes read, which grows if the job takes more passes than were planned."""
+
+    def __init__(self, label: str, total: float | None) -> None:
+        from tqdm import tqdm
+
+        class Bar(tqdm):
+            monitor_interval = 0  # It would leave a thread behind.
+
+        self.bar = Bar(desc=label, total=total, unit="B", unit_scale=True, dynamic_ncols=True)
+
+    def advance(self, count: float, pass_bytes: float = 0) -> None:
+        bar = self.bar
+        with bar.get_lock():
+            if bar.total is not None and bar.n + count > bar.total * (1 + 1e-9):
+                bar.total += pass_bytes
+            bar.update(count if bar.total is None else min(count, bar.total - bar.n))
+
+    def cut(self, source: Source, cut: Cut) -> Cut:
+        whole = Layout.of(source).bytes
+        return Cut(
+            cut.axis,
+            cut.size,
+            cut.lanes,
+            lambda lines: self.advance(whole * lines / source.shape[cut.axis], whole),
+        )
+
+
+@contextmanager
+def progress_bar(options: Options, label: str, total: float | None) -> Iterator[Progress | None]:
+    if not options.progress:
+        yield None
+        return
+    progress = Progress(label, total)
+    with progress.bar as bar:
+        yield progress
+        bar.total = bar.n

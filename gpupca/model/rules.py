@@ -1,0 +1,57 @@
+"""The one rule each for k, signs, nulls and whitening. All take leading batch axes, on NumPy or CuPy."""
+
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends.base import Array
+from gpupca.sources.dtypes import rounding
+
+FLOOR = 1e-12  # deviations below this share of the largest are null
+_TIE = 1e-5
+_NULL_SEED = 1901
+
+
+def allowed_error(deviations: Array, tol: float) -> Array:
+    """The accuracy promise."""
+    return tol * deviations + FLOOR * deviations[..., :1]
+
+
+def count_for_share(variances: Array, total: Array, share: float) -> Array:
+    """The fewest components that hold at least this share of `total`; one more than are given if they fall short."""
+    return 1 + (variances.cumsum(axis=-1) < (share - 1e-14) * total).sum(axis=-1)
+
+
+def signs(xp: Any, axes: Array) -> Array:
+    """What to multiply each axis (row) by, so that the first of its largest entries is positive."""
+    size = abs(axes)
+    first = (size >= (1 - _TIE) * size.max(axis=-1, keepdims=True)).argmax(axis=-1)
+    return 1 - 2 * (xp.take_along_axis(axes, first[..., None], axis=-1) < 0).astype(axes.dtype)
+
+
+def null_level(
+    xp: Any, deviations: Array, magnitudes: Array, dtype: np.dtype[Any], n: Array, d: int
+) -> Array:
+    """The deviation at or below which a component is null.
+
+    `magnitudes` is, for each, the root mean square of the stored values that it is made of.
+    """
+    return xp.maximum(rounding(dtype) * (1 + (d / n) ** 0.5) * magnitudes, FLOOR * deviations[..., :1])
+
+
+def null_axes(xp: Any, others: Array, count: int) -> Array:
+    """`count` orthonormal rows at right angles to the rows of `others`, the same whatever found those."""
+    seeded = xp.asarray(np.random.default_rng(_NULL_SEED).standard_normal((count, others.shape[-1])))
+    for _ in range(2):
+        seeded = seeded - (seeded @ others.swapaxes(-1, -2)) @ others
+    return xp.linalg.qr(seeded.swapaxes(-1, -2))[0].swapaxes(-1, -2)
+
+
+def whitening_gain(xp: Any, deviations: Array, live: Array, epsilon: float) -> Array:
+    """What each score is multiplied by: 0 for a null component."""
+    return live / (xp.hypot(deviations, epsilon**0.5) + ~live)
+
+
+def float32_suffices(terms: Array, deviations: Array, tol: float) -> Array:
+    """Whether float32 can add up terms of this size to a score of this deviation, well within `tol`."""
+    return 2.0**-20 * terms <= tol * deviations

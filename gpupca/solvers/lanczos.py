@@ -1,0 +1,177 @@
+"""Block Lanczos with thick restarts, for the leading eigenpairs of A.T @ A given only its products."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpupca.backends.base import Array, Backend
+from gpupca.errors import SlowConvergence
+from gpupca.model.rules import FLOOR
+from gpupca.solvers.basis import Basis
+from gpupca.solvers.spectrum import Spectrum, Wanted, power_norms
+
+_STAGE_RANGE = 1e-4  # of eigenvalues that one stage finds to the last digit
+
+
+class Operator(NamedTuple):
+    apply: Callable[[Array], Array]  # float64 columns in and out
+    order: int
+    trace: float
+    norm: float  # Frobenius norm of the matrix that is really multiplied, which sets the rounding
+    dtype: np.dtype[Any]  # of those products
+
+
+class Limits(NamedTuple):
+    block: int
+    capacity: int  # basis vectors that memory allows
+    steps: int
+    direct_waits: bool = False  # give up as soon as `steps` look too few
+    seed: int = 0
+
+
+class Stage(NamedTuple):
+    """One slice of a spectrum too steep to find at once."""
+
+    locked: Array  # the vectors of the stages before, as rows
+    top: float  # the largest singular value of all, if there were stages before
+    null: float  # singular values below this are null
+
+
+def block_size(count: int, order: int) -> int:
+    return min(16 if count <= 32 else 32, order)
+
+
+def expected_steps(count: int, block: int) -> float:
+    return 6 + 3 * count / block
+
+
+class Ritz(NamedTuple):
+    values: Array  # all of them, falling
+    coordinates: Array
+    residuals: Array
+    noise: Array  # what rounding may add to each residual
+
+
+def leading(
+    backend: Backend, operator: Operator, wanted: Wanted, limits: Limits, stage: Stage | None = None
+) -> Spectrum:
+    """Iterate until every wanted residual is small. In a stage, only the pairs near the top are wanted."""
+    run = _Run(backend, operator, limits, stage)
+    shortfalls = []
+    for step in range(1, limits.steps + 1):
+        ritz = run.advance()
+        count, targets = _goal(ritz, operator, wanted, stage)
+        if count <= len(targets):
+            shortfalls.append(float((ritz.residuals[:count] / targets[:count]).max()))
+            if not len(run.block) or (shortfalls[-1] <= 1 and step >= 3):
+                break
+            if limits.direct_waits and _steps_left(shortfalls, step, count / limits.block) > limits.steps:
+                raise SlowConvergence("the iteration converges too slowly")
+        elif not len(run.block):
+            break
+        run.make_room(ritz, count)
+    else:
+        raise SlowConvergence(f"the iteration did not converge in {limits.steps} passes")
+
+    count = min(count, len(ritz.values))
+    if len(run.block) and _crowded(ritz.values[:count], targets, limits.block):
+        wider = limits._replace(block=min(4 * limits.block, count + 1))
+        del run  # Frees its basis.
+        return leading(backend, operator, wanted, wider, stage)
+    return run.spectrum(ritz, count)
+
+
+def _goal(ritz: Ritz, operator: Operator, wanted: Wanted, stage: Stage | None) -> tuple[int, Array]:
+    """How many pairs must converge, and to what residuals."""
+    values = ritz.values
+    count = wanted.among(values, operator.trace)
+    if stage is None:
+        return count, np.maximum(wanted.tol / 2 * values, ritz.noise / 4 + 1e-300)
+    if values[0] <= stage.null**2:
+        return 1, np.full(len(values), stage.null**2 / 4 + 1e-300)
+    count = min(
+        count,
+        int(np.count_nonzero(values >= _STAGE_RANGE * values[0])) + (values[-1] >= _STAGE_RANGE * values[0]),
+    )
+    # Later stages see what these vectors miss, which must stay below the promise's floor.
+    return count, FLOOR / 20 * max(stage.top, values[0] ** 0.5) * values**0.5 + 1e-300
+
+
+def _steps_left(shortfalls: list[float], step: int, blocks_wanted: float) -> float:
+    """A hopeful guess: convergence speeds up as it goes."""
+    if len(shortfalls) < 3 or step < 4 + 2 * blocks_wanted:
+        return 0
+    rate = math.log(shortfalls[-3] / shortfalls[-1]) / 2
+    return math.log(shortfalls[-1]) / max(2 * rate, 0.1)
+
+
+def _crowded(values: Array, targets: Array, block: int) -> bool:
+    """A block finds no more copies of an eigenvalue than it has vectors, so as many copies may hide more."""
+    first, last = values[: max(len(values) - block, 0)], values[block - 1 : -1]
+    margin = targets[: len(first)]
+    return bool(((first - last <= 200 * margin) & (first - values[-1] > margin)).any())
+
+
+class _Run:
+    def __init__(self, backend: Backend, operator: Operator, limits: Limits, stage: Stage | None) -> None:
+        self.operator, self.limits = operator, limits
+        locked = backend.xp.zeros((0, operator.order)) if stage is None else stage.locked
+        self.basis = Basis(
+            backend, limits.capacity, locked, np.random.default_rng([limits.seed, len(locked)])
+        )
+        self.block = self.basis.random_block(min(limits.block, self.basis.room))
+        self._energy = np.zeros(0)  # of the products that each basis vector is made of
+        self._start = np.eye(len(self.block))  # the first block, in the basis
+        self._dropped: list[tuple[Array, Array]] = []
+
+    def advance(self) -> Ritz:
+        size, operator, basis = len(self.block), self.operator, self.basis
+        if len(basis) + size > self.limits.capacity:
+            raise SlowConvergence("the Krylov basis does not fit in memory")
+        self.block, missed = basis.extend(
+            self.block, basis.backend.xp.ascontiguousarray(operator.apply(self.block.T).T)
+        )
+        values, coordinates = np.linalg.eigh(basis.projection)
+        values, coordinates = np.maximum(values[::-1], 0), coordinates[:, ::-1]
+        self._energy = np.append(self._energy, abs(basis.projection.diagonal()[-size:]))
+        rounding = 2 * float(np.finfo(operator.dtype).eps) * operator.norm
+        noise = rounding * (np.sqrt(self._energy @ coordinates**2) + (values[0] / operator.order) ** 0.5)
+        unit = values[0] or 1.0
+        residuals = unit * np.linalg.norm(missed / unit @ coordinates[-size:], axis=0)
+        return Ritz(values, coordinates, residuals, noise + 2.0**-50 * values[0])
+
+    def make_room(self, ritz: Ritz, count: int) -> None:
+        """Restart when memory, or the cost of a long basis, calls for it."""
+        size, block = len(self.basis), len(self.block)
+        limit = min(self.limits.capacity, max(4 * count, 2 * count + 10 * block))
+        if size + block <= limit or limit >= self.basis.room:
+            return
+        keep = min(count + (limit - count) // 3, limit - block)
+        if keep < count:
+            raise SlowConvergence("the Krylov basis does not fit in memory")
+        start = self._start_in(ritz)
+        self._dropped.append((ritz.values[keep:], (start[keep:] ** 2).mean(axis=1)))
+        self._start, self._energy = start[:keep], self._energy @ ritz.coordinates[:, :keep] ** 2
+        self.basis.restart(ritz.values[:keep], ritz.coordinates[:, :keep])
+
+    def _start_in(self, ritz: Ritz) -> Array:
+        return ritz.coordinates[: len(self._start)].T @ self._start
+
+    def spectrum(self, ritz: Ritz, count: int) -> Spectrum:
+        values, misfit = ritz.values[:count] ** 0.5, (ritz.residuals + ritz.noise)[:count]
+        errors = misfit / np.maximum(values, misfit**0.5 + 1e-300)
+        return Spectrum(
+            values, self.basis.combine(ritz.coordinates[:, :count]).T, errors, self._rest(ritz, count)
+        )
+
+    def _rest(self, ritz: Ritz, count: int) -> Array:
+        """The first block was random, so its weight on each Ritz value counts the eigenvalues near that value."""
+        counts = self.basis.room * (self._start_in(ritz) ** 2).mean(axis=1)
+        counts[(ritz.residuals <= ritz.values / 20) & (counts < 3)] = 1  # found, so no need to estimate
+        nodes = [(ritz.values[count:], counts[count:])]
+        nodes += [(values, self.basis.room * weights) for values, weights in self._dropped]
+        norms = power_norms(*map(np.concatenate, zip(*nodes, strict=True)))
+        norms[0] = max(self.operator.trace - ritz.values[:count].sum(), 0)
+        return np.minimum.accumulate(norms)

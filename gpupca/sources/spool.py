@@ -1,0 +1,85 @@
+"""Chunks of a stream kept in a temporary file, so that they can be read again."""
+
+import pickle
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+
+from gpupca.backends.base import Array
+from gpupca.sources.array import ArraySource
+from gpupca.sources.base import ROWS, Source
+from gpupca.sources.npy import BytesSource
+from gpupca.sources.sparse import SparseSource, is_sparse
+
+
+class Spool:
+    """The file has no name, so it goes when its last chunk does, or when the process ends, however it ends."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(prefix="gpupca-", buffering=0)  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spool, ()  # Its chunks are pickled by value.
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        with self._lock:
+            yield self._file
+
+    def keep(self, chunk: Array) -> Source:
+        """Append a host chunk."""
+        sparse = is_sparse(chunk)
+        data = memoryview(
+            pickle.dumps(chunk) if sparse else np.ascontiguousarray(chunk).reshape(-1).view(np.uint8)
+        )
+        with self.open() as file:
+            offset, written = file.seek(0, 2), 0
+            try:
+                while written < len(data):
+                    written += file.write(data[written:])
+            except OSError as error:
+                file.truncate(offset)
+                raise OSError(
+                    error.errno,
+                    f"Cannot spool the stream to {tempfile.gettempdir()}: {error.strerror}. "
+                    "Point TMPDIR at a larger disk, or allow more memory.",
+                ) from error
+        return _SparseChunk(self, chunk, offset) if sparse else _DenseChunk(self, chunk, offset)
+
+
+class _DenseChunk(BytesSource):
+    def __init__(self, spool: Spool, chunk: Array, offset: int) -> None:
+        super().__init__("The temporary file", chunk.shape, chunk.dtype, offset)
+        self._spool = spool
+
+    def open(self) -> Any:
+        return self._spool.open()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArraySource, (self.block(ROWS, slice(0, self.shape[0])),)
+
+
+class _SparseChunk(Source):
+    on_disk = True
+
+    def __init__(self, spool: Spool, chunk: Array, offset: int) -> None:
+        self._spool, self._offset = spool, offset
+        self.shape, self.dtype, self.nonzeros, self.grain = chunk.shape, chunk.dtype, chunk.nnz, chunk.shape
+
+    def _load(self) -> Array:
+        with self._spool.open() as file:
+            file.seek(self._offset)
+            return pickle.load(file)  # Only this process can reach the file.
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        return SparseSource(self._load()).read(rows, columns)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SparseSource, (self._load(),)

@@ -1,0 +1,1 @@
+"""The matrix as solvers see it: weighted, filled, centred and scaled, block by block."""

@@ -1,0 +1,110 @@
+"""The passes that weights, gaps and sparse storage need before any product is taken."""
+
+from dataclasses import replace
+from operator import add
+
+import numpy as np
+
+from gpupca.backends.base import Array, Backend
+from gpupca.sources.dtypes import F64, is_whole
+from gpupca.sources.sparse import is_sparse, with_values
+from gpupca.views.frame import Frame, Preparer, storable
+from gpupca.views.reader import Reader, Tiles, add_each
+
+# A mean whose square is within this many variances can be left in the data and taken out of the products.
+MILD_MEAN = 25
+
+
+def survey(reader: Reader, weights: Array | None, missing: str) -> tuple[Frame, Array | None]:
+    """The frame for these weights and this treatment of gaps, and the weights once rows are dropped."""
+    stored = reader.source.dtype
+    gaps = missing != "raise" and not is_whole(stored)
+    if gaps and missing == "drop":
+        complete = _complete_rows(reader)
+        weights = complete.astype(F64) if weights is None else weights * complete
+    if weights is None and not gaps:
+        return Frame(stored), None
+    mean = _present_mean(reader, weights, gaps)
+    roots = None if weights is None else np.sqrt(weights)
+    return Frame(stored, storable(np, mean, stored), fill=mean if gaps else None, roots=roots), weights
+
+
+def _values(block: Array) -> Array:
+    return block.data if is_sparse(block) else block
+
+
+def _like(block: Array, values: Array) -> Array:
+    return with_values(block, values) if is_sparse(block) else values
+
+
+def _column_sums(backend: Backend, block: Array, weights: Array | None) -> Array:
+    weights = backend.xp.ones(block.shape[0]) if weights is None else weights
+    return backend.matmul(block.T, weights[:, None])[:, 0]
+
+
+def _complete_rows(reader: Reader) -> Array:
+    n = reader.source.shape[0]
+
+    def count_gaps(backend: Backend, tiles: Tiles) -> Array:
+        gaps = backend.xp.zeros(n, bool)
+        for rows, _, raw in tiles:
+            absent = _like(raw, backend.xp.isnan(_values(raw)).astype(F64))
+            gaps[rows] |= _column_sums(backend, absent.T, None) > 0
+        return gaps
+
+    return ~reader.backend.to_host(reader.fold(count_gaps, add))
+
+
+def _present_mean(reader: Reader, weights: Array | None, gaps: bool) -> Array:
+    """Each column's weighted mean over the values that it has: 0 if it has none."""
+    n, d = reader.source.shape
+
+    def total(backend: Backend, tiles: Tiles) -> tuple[Array, ...]:
+        xp = backend.xp
+        sums, lost, seen = xp.zeros((3, d))
+        every = None if weights is None else backend.asarray(weights)
+        for rows, columns, raw in tiles:
+            values, weight = _values(raw).astype(F64), None if every is None else every[rows]
+            if gaps:
+                absent = xp.isnan(values)
+                values = xp.where(absent, 0.0, values)
+                lost[columns] += _column_sums(backend, _like(raw, absent.astype(F64)), weight)
+            sums[columns] += _column_sums(backend, _like(raw, values), weight)
+            seen[columns] += raw.shape[0] if weight is None else weight.sum()
+        return sums, seen - lost
+
+    sums, present = map(reader.backend.to_host, reader.fold(total, add_each))
+    if not np.isfinite(sums).all():
+        reader.refuse_bad_values(allow_nan=gaps)
+    return np.divide(
+        sums, present, out=np.zeros(d), where=present > 1e-14 * (n if weights is None else weights.sum())
+    )
+
+
+def sparse_sums(reader: Reader, frame: Frame, count: float) -> tuple[Array, Array, Array]:
+    """Shift, sums and squares of a sparse matrix. Only a nearly full column can have a mean that needs a shift."""
+    sums, squares = _sparse_sums(reader, replace(frame, shift=None))
+    heavy = sums * (sums / count) * (1 + 1 / MILD_MEAN) > squares
+    shift = storable(np, np.where(heavy, sums / count, 0), frame.stored)
+    if heavy.any():
+        sums, squares = _sparse_sums(reader, replace(frame, shift=shift))
+    return shift, sums, squares
+
+
+def _sparse_sums(reader: Reader, frame: Frame) -> tuple[Array, ...]:
+    d = reader.source.shape[1]
+
+    def total(backend: Backend, tiles: Tiles) -> tuple[Array, ...]:
+        preparer = Preparer(frame, backend, F64)
+        sums, squares = backend.xp.zeros((2, d))
+        for rows, columns, raw in tiles:
+            block = preparer.plain(raw, columns)
+            if not block.has_canonical_format:  # Duplicate entries must be added before they are squared.
+                block = block.copy()
+                block.sum_duplicates()
+            weights = None if preparer.roots is None else preparer.roots[rows] ** 2
+            sums[columns] += _column_sums(backend, block, weights)
+            squares[columns] += _column_sums(backend, with_values(block, block.data**2), weights)
+        return sums, squares
+
+    return tuple(map(reader.backend.to_host, reader.fold(total, add_each)))
