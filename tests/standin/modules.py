@@ -1,7 +1,7 @@
 """The stand-in's namespaces. A test holds every name here against the real CuPy."""
 
 from functools import partial
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
@@ -81,6 +81,13 @@ def from_dlpack(array):
     return array.exported[...]
 
 
+def default_rng(seed):
+    """CuPy's Generator has fewer methods than NumPy's, and gives other numbers."""
+    generator = np.random.Generator(np.random.SFC64(seed))
+    methods = ("integers", "random", "standard_normal")
+    return SimpleNamespace(**{name: partial(call, getattr(generator, name)) for name in methods})
+
+
 def _named(*things):
     return {thing.__name__: thing for thing in things}
 
@@ -116,6 +123,7 @@ CONTENTS = {
         "norm": _function(np.linalg.norm),
         "LinAlgError": np.linalg.LinAlgError,
     },
+    "cupy.random": _named(default_rng),
     "cupy.cuda": _named(machine.Device, machine.Event, machine.Stream, machine.get_current_stream),
     "cupy.cuda.device": _named(libraries.get_cublas_handle),
     "cupy.cuda.memory": _named(machine.OutOfMemoryError),

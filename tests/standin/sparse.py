@@ -1,8 +1,11 @@
 """cupyx.scipy.sparse: CSR and CSC matrices, of float values only."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import scipy.sparse
 
+from tests.standin import machine
 from tests.standin.arrays import ndarray, values_of, wrap
 
 
@@ -15,6 +18,10 @@ class spmatrix:
     ndim = 2
 
     def __init__(self, arg1, shape=None, dtype=None, copy=False):
+        if isinstance(arg1, tuple) and len(arg1) == 3:
+            machine.card().waits += 1  # it checks the pointers
+        elif isinstance(arg1, tuple):
+            arg1 = scipy.sparse.csr_matrix(arg1)
         if scipy.sparse.issparse(arg1):
             arg1 = arg1.asformat(self.format)
             shape, arg1 = arg1.shape, wrap((arg1.data.copy(), arg1.indices.copy(), arg1.indptr.copy()))
@@ -34,7 +41,7 @@ class spmatrix:
     @property
     def has_canonical_format(self):
         if self._canonical is None:
-            self.data._memory.card.waits += 1
+            machine.card().waits += 1
             self._canonical = bool(self._scipy().has_canonical_format)
         return self._canonical
 
@@ -47,8 +54,8 @@ class spmatrix:
         return getattr(scipy.sparse, f"{self.format}_matrix")(arrays, shape=self.shape)
 
     def _with(self, data, kind=None, shape=None):
-        matrix = (kind or type(self))((data, self.indices, self.indptr), shape=shape or self.shape)
-        matrix._canonical = self._canonical
+        matrix = object.__new__(kind or type(self))
+        vars(matrix).update(vars(self), data=data, shape=shape or self.shape)
         return matrix
 
     def get(self):
@@ -73,6 +80,10 @@ class spmatrix:
     def tocsc(self, copy=False):
         return self if self.format == "csc" and not copy else csc_matrix(self._scipy())
 
+    def tocoo(self):
+        entries = self._scipy().tocoo(copy=True)
+        return SimpleNamespace(row=wrap(entries.row), col=wrap(entries.col), data=wrap(entries.data))
+
     def toarray(self, order=None):
         return ndarray(self._scipy().toarray(order=order))
 
@@ -87,6 +98,12 @@ class spmatrix:
 
     def __getitem__(self, key):
         return type(self)(self._scipy()[values_of(key)])
+
+    def __add__(self, other):
+        return csr_matrix(self._scipy() + other._scipy())
+
+    def __sub__(self, other):
+        return csr_matrix(self._scipy() - other._scipy())
 
     def __matmul__(self, other):
         if issparse(other):  # reported to give zeros at times, so here it always does

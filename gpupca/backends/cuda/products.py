@@ -26,53 +26,53 @@ def matmul(a: Array, b: Array) -> Array:
         return matmul(a, b[:, None])[:, 0]
     if a.shape[1] != b.shape[0]:
         raise ValueError(f"Matrices of shapes {a.shape} and {b.shape} cannot be multiplied.")
-    return _run_products(a, b, runs=1, tf32=False)[0]
+    if not (a.size and b.size):
+        return cupy.zeros((a.shape[0], b.shape[1]), dtype=a.dtype)
+    out = cupy.empty((1, a.shape[0], b.shape[1]), dtype=a.dtype)
+    _multiply_runs(a, b, out)
+    return out[0]
 
 
 def cross(block: Array, tf32: bool = False) -> Array:
-    """`block.T @ block`. Runs of rows are multiplied as a batch, and added in float64."""
+    """`block.T @ block`. Runs of rows are multiplied in batches, and the batch is summed in float64."""
     rows, columns = block.shape
+    dtype = np.promote_types(block.dtype, np.float32)
+    if not block.size:
+        return cupy.zeros((columns, columns), dtype=dtype)
     # Float64 needs no short runs, only enough of them to fill the card.
-    run = max(RUN, 64 * columns) if block.dtype == np.float64 else RUN
-    if rows <= run:
-        return _run_products(block.T, block, 1, tf32)[0]
-    batch = max(rows // (2 * columns), 1) * run  # its products take no more room than the block
-    whole = rows - rows % run
-    starts = [*range(0, whole, batch), whole]
-    total = cupy.zeros((columns, columns), dtype=np.float64)
-    for start, stop in zip(starts, [*starts[1:], rows], strict=True):
-        if part_rows := stop - start:
-            part = block[start:stop]
-            products = _run_products(part.T, part, max(part_rows // run, 1), tf32)
-            total += products[0] if len(products) == 1 else products.sum(axis=0, dtype=np.float64)
-    return total
+    run = max(RUN, 64 * columns) if dtype == np.float64 else RUN
+    # The stack takes no more room than the block, so wide blocks need a few batches. Each is added to the
+    # last outside the tensor cores, with ordinary rounding.
+    stack = cupy.empty((max(min(rows // max(run, 2 * columns), 2**15), 1), columns, columns), dtype=dtype)
+    start = 0
+    while start < rows:
+        runs = max(min((rows - start) // run, len(stack)), 1)
+        part = block[start : start + runs * run]
+        _multiply_runs(part.T, part, stack[:runs], tf32=tf32, add=start > 0)
+        start += len(part)
+    return stack[0] if len(stack) == 1 else stack.sum(axis=0, dtype=np.float64)
 
 
-def _run_products(a: Array, b: Array, runs: int, tf32: bool) -> Array:
-    """The stack of `a[:, run] @ b[run]` over equal runs of the inner dimension; float32 from float16."""
-    (rows, inner), columns = a.shape, b.shape[1]
-    dtype = np.promote_types(a.dtype, np.float32)
-    if not (a.size and b.size):
-        return cupy.zeros((runs, rows, columns), dtype=dtype)
+def _multiply_runs(a: Array, b: Array, out: Array, *, tf32: bool = False, add: bool = False) -> None:
+    """Cut the inner dimension into one run for each matrix of `out`, which gets `a[:, run] @ b[run]`."""
+    runs, rows, columns = out.shape
+    run = len(b) // runs
+    if max(rows, run, columns) > LONGEST:
+        raise MemoryError(f"cuBLAS cannot multiply matrices of shapes {a.shape} and {b.shape}.")
     a, a_op, a_lead = _operand(a)
     b, b_op, b_lead = _operand(b)
-    if max(rows, inner, columns) > LONGEST:
-        raise MemoryError(f"cuBLAS cannot multiply matrices of shapes {a.shape} and {b.shape}.")
-    out = cupy.empty((runs, rows, columns), dtype=dtype)
-    run = inner // runs
     single = cublas.CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else cublas.CUBLAS_COMPUTE_32F
-    one, zero = np.ones(1, dtype), np.zeros(1, dtype)
+    alpha, beta = np.array(1, out.dtype), np.array(add, out.dtype)
     # cuBLAS is column-major: to it, a row-major matrix is the transpose. So ask for b.T @ a.T.
     cublas.gemmStridedBatchedEx(
         cupy.cuda.device.get_cublas_handle(), b_op, a_op, columns, rows, run,
-        one.ctypes.data,
+        alpha.ctypes.data,
         b.data.ptr, _TYPES[b.itemsize], b_lead, run * b.strides[0] // b.itemsize,
         a.data.ptr, _TYPES[a.itemsize], a_lead, run * a.strides[1] // a.itemsize,
-        zero.ctypes.data,
+        beta.ctypes.data,
         out.data.ptr, _TYPES[out.itemsize], columns, rows * columns,
-        runs, cublas.CUBLAS_COMPUTE_64F if dtype == np.float64 else single, cublas.CUBLAS_GEMM_DEFAULT,
+        runs, cublas.CUBLAS_COMPUTE_64F if out.dtype == np.float64 else single, cublas.CUBLAS_GEMM_DEFAULT,
     )  # fmt: skip
-    return out
 
 
 def _operand(matrix: Array) -> tuple[Array, int, int]:

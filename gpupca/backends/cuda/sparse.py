@@ -38,6 +38,8 @@ def parts(matrix: Array) -> list[tuple[Array, np.dtype[Any]]]:
 def assemble(arrays: list[Array], layout: str, shape: tuple[int, int]) -> Array:
     """The matrix whose `parts` are these arrays on the card."""
     build = cupyx.scipy.sparse.csr_matrix if layout == "csr" else cupyx.scipy.sparse.csc_matrix
-    matrix = build(tuple(arrays), shape=shape)
-    matrix.has_canonical_format = True  # or CuPy would wait for the card to find out
+    # Given the arrays, CuPy's constructor would wait for the card to check them, and again for their order.
+    matrix = build(shape, dtype=arrays[0].dtype)
+    matrix.data, matrix.indices, matrix.indptr = arrays
+    matrix.has_canonical_format = True
     return matrix

@@ -1,0 +1,195 @@
+"""The kernels, products and factorisations, against NumPy in float64."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+from gpupca.backends import cuda
+from gpupca.backends.base import FLOAT32, FLOAT64
+from tests.standin import installed
+
+LAYOUTS = {
+    "rows": lambda x: x,
+    "columns": lambda x: x.T.copy().T,
+    "sliced": lambda x: x[1:, 1:],
+    "strided": lambda x: x[::2, ::3],
+    "reversed": lambda x: x[::-1, ::-1],
+    "one column": lambda x: x[:, 1:2],
+    "one row": lambda x: x[1:2],
+}
+STORED = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
+STORED += ["float16", "bfloat16", "float32", "float64"]
+
+
+def normal(*shape, dtype=np.float64):
+    return np.random.default_rng(shape).normal(size=shape).astype(dtype)
+
+
+def relative_error(product, block):
+    exact = block.astype(np.float64).T @ block.astype(np.float64)
+    return (np.abs(product - exact) / np.sqrt(np.outer(exact.diagonal(), exact.diagonal()))).max()
+
+
+@pytest.mark.parametrize("stored", STORED)
+def test_every_dtype_is_shifted_and_summed(kernel_card, stored):
+    if stored == "bfloat16":
+        stored = pytest.importorskip("ml_dtypes").bfloat16
+    X = (normal(700, 5) * 40).astype(np.int64).astype(stored)  # unsigned types wrap to their top
+    shift = np.arange(5.0)
+    block = kernel_card.asarray(X)
+    out, sums = kernel_card.shift_and_sum(block, kernel_card.asarray(shift), None, FLOAT64.dtype)
+    expected = X.astype(np.float64) - shift
+    np.testing.assert_array_equal(out.get(), expected)
+    np.testing.assert_allclose(sums.get(), expected.sum(axis=0), rtol=1e-13)
+    np.testing.assert_allclose(kernel_card.squares(block).get(), (X.astype(float) ** 2).sum(axis=0), 1e-13)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(3, 4), (1031, 7), (45, 301)])
+def test_every_layout_is_shifted_and_scaled(kernel_card, layout, shape):
+    whole = normal(*shape, dtype=np.float32)
+    X, block = LAYOUTS[layout](whole), LAYOUTS[layout](kernel_card.asarray(whole))
+    shift, factor = normal(2, X.shape[1], dtype=np.float32)
+    out, sums = kernel_card.shift_and_sum(block, *map(kernel_card.asarray, (shift, factor)), FLOAT32.dtype)
+    expected = (X - shift) * factor
+    np.testing.assert_array_equal(out.get(), expected)
+    assert sums.dtype == np.float64
+    assert (abs(sums.get() - expected.sum(axis=0, dtype=float)) <= 5e-7 * abs(expected).sum(axis=0)).all()
+    np.testing.assert_array_equal(block.get(), X)
+
+
+def test_a_large_offset_is_removed_before_narrowing(kernel_card):
+    X = 1e9 + normal(50, 3)
+    out = kernel_card.shift(kernel_card.asarray(X), kernel_card.xp.full(3, 1e9), None, FLOAT32.dtype)
+    np.testing.assert_array_equal(out.get(), (X - 1e9).astype(np.float32))
+
+
+def test_non_finite_values_reach_the_sums(kernel_card):
+    X = np.ones((300, 4), np.float32)
+    X[299, 0], X[7, 1], X[100, 2] = np.nan, -np.inf, 1e6  # the last overflows float16
+    shift = kernel_card.xp.zeros(4, dtype=np.float32)
+    _, sums = kernel_card.shift_and_sum(kernel_card.asarray(X), shift, None, np.dtype(np.float16))
+    np.testing.assert_array_equal(sums.get(), [np.nan, -np.inf, np.inf, 300])
+
+
+def test_a_shift_of_the_wrong_length_is_refused(card):
+    with pytest.raises(ValueError, match="each column"):
+        card.shift(card.xp.ones((4, 3)), card.xp.ones(2), None, FLOAT64.dtype)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(5, 4), (2048, 6), (9001, 9), (4500, 67)])
+def test_cross_products(card, layout, shape):
+    for rung, bound in (FLOAT32, 1e-5), (FLOAT64, 1e-13):
+        X = normal(*shape, dtype=rung.dtype)
+        product = card.cross(LAYOUTS[layout](card.asarray(X)), rung)
+        assert relative_error(product.get(), LAYOUTS[layout](X)) < bound
+
+
+def test_a_wide_block_is_multiplied_in_several_batches(card):
+    X = normal(6200, 1100, dtype=np.float32)
+    assert relative_error(card.cross(card.asarray(X), FLOAT32).get(), X) < 1e-5
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_eight_bit_products_are_exact(card, turned):
+    X = np.random.default_rng(0).integers(0, 256, (250, 99), dtype=np.uint8)
+    rung = card.rungs(X.dtype)[0]
+    block = card.shift(card.asarray(X), card.xp.full(99, 255, dtype=np.float32), None, rung.dtype)
+    exact = X.astype(np.int64) - 255
+    block, exact = (block.T, exact.T) if turned else (block, exact)
+    np.testing.assert_array_equal(card.cross(block, rung).get(), exact.T @ exact)
+
+
+def test_a_rungs_stated_error_holds_on_other_data(card):
+    X = normal(20_000, 40, dtype=np.float32) + normal(20_000, 1, dtype=np.float32)
+    rung = card.rungs(X.dtype)[0]
+    assert relative_error(card.cross(card.asarray(X), rung).get(), X) < 5 * rung.error + 1e-6
+
+
+@pytest.mark.parametrize(
+    ("hardware", "dtype", "names"),
+    [
+        ({}, "float32", "tf32 float32 float64"),
+        ({}, "float16", "tf32 float32 float64"),
+        ({}, "int16", "tf32 float32 float64"),
+        ({}, "uint8", "float16 float32 float64"),
+        ({}, "bool", "float16 float32 float64"),
+        ({"tf32": "truncate"}, "float32", "float32 float64"),
+        ({"tf32": "unsupported"}, "float32", "float32 float64"),
+        ({"capability": (7, 5)}, "float32", "float32 float64"),
+        ({"capability": (7, 5)}, "int8", "float16 float32 float64"),
+        ({"capability": (6, 1)}, "int8", "float32 float64"),
+    ],
+)
+def test_only_rungs_that_pass_the_self_test_are_offered(hardware, dtype, names):
+    with installed(**hardware):
+        assert [rung.name for rung in cuda.open_device(0).rungs(np.dtype(dtype))] == names.split()
+
+
+@pytest.mark.parametrize("left", LAYOUTS)
+@pytest.mark.parametrize("right", ["rows", "columns", "reversed", "one column"])
+def test_matmul(card, left, right):
+    A = normal(20, 13)
+    B = normal(LAYOUTS[left](A).shape[1], 4, dtype=np.float32)
+    product = card.matmul(LAYOUTS[left](card.asarray(A)), LAYOUTS[right](card.asarray(B)))
+    np.testing.assert_allclose(product.get(), LAYOUTS[left](A) @ LAYOUTS[right](B), atol=1e-13, rtol=0)
+
+
+@pytest.mark.parametrize("shapes", [((5,), (5, 3)), ((3, 5), (5,)), ((5,), (5,)), ((3, 0), (0, 2))])
+def test_matmul_of_vectors_and_empty_matrices(card, shapes):
+    a, b = (normal(*shape) for shape in shapes)
+    np.testing.assert_allclose(card.matmul(card.asarray(a), card.asarray(b)).get(), a @ b, strict=True)
+
+
+def test_cupy_tf32_changes_no_product(machine, monkeypatch):
+    monkeypatch.setenv("CUPY_TF32", "1")
+    card, X = cuda.open_device(0), normal(64, 64, dtype=np.float32)
+    block = card.asarray(X)
+    assert relative_error((block.T @ block).get(), X) > 1e-5
+    assert relative_error(card.matmul(block.T, block).get(), X) < 1e-6
+    assert relative_error(card.cross(block, FLOAT32).get(), X) < 1e-6
+
+
+def test_a_sparse_product_leaves_the_callers_matrix_alone(card):
+    import cupyx.scipy.sparse
+
+    untidy = scipy.sparse.csr_matrix(([1.0, 2.0, 4.0, 8.0], [2, 0, 2, 1], [0, 3, 4]), shape=(2, 3))
+    matrix = cupyx.scipy.sparse.csr_matrix(untidy)
+    np.testing.assert_array_equal(card.matmul(matrix, card.xp.eye(3)).get(), [[2, 0, 5], [0, 8, 0]])
+    assert matrix.indices.get().tolist() == [2, 0, 2, 1]
+
+
+@pytest.mark.parametrize("rank", [0, 2, 6])
+def test_factorisations(card, rank):
+    X = normal(9, rank) @ normal(rank, 6)
+    scatter, exact = X.T @ X, np.linalg.svd(X, compute_uv=False)
+    values, vectors = (part.get() for part in card.eigh(card.asarray(scatter), 4))
+    np.testing.assert_allclose(values, exact[:4] ** 2, atol=1e-11)
+    np.testing.assert_allclose(scatter @ vectors, vectors * values, atol=1e-11)
+    np.testing.assert_allclose(vectors.T @ vectors, np.eye(4), atol=1e-13)
+    for matrix in X, X.T:
+        values, vectors = (part.get() for part in card.svd(card.asarray(matrix)))
+        np.testing.assert_allclose(values, exact, atol=1e-12)
+        np.testing.assert_allclose((vectors * values**2) @ vectors.T, matrix.T @ matrix, atol=1e-11)
+        R = card.triangle(card.asarray(matrix)).get()
+        assert len(R) == 6
+        np.testing.assert_allclose(np.triu(R).T @ R, matrix.T @ matrix, atol=1e-11)
+    R = card.cholesky(card.asarray(scatter + np.eye(6))).get()
+    np.testing.assert_allclose(np.triu(R).T @ R, scatter + np.eye(6), atol=1e-11)
+
+
+def test_cholesky_of_an_indefinite_matrix_raises(card):
+    with pytest.raises(np.linalg.LinAlgError):
+        card.cholesky(card.asarray(np.diag([1.0, -1.0])))
+
+
+@pytest.mark.parametrize("fault", ["status", "nan"])
+@pytest.mark.parametrize(
+    ("routine", "method"), [("eigh", "eigh"), ("svd", "svd"), ("qr", "triangle"), ("cholesky", "cholesky")]
+)
+def test_no_factorisation_fails_silently(machine, routine, method, fault):
+    card = cuda.open_device(0)
+    machine.failing[routine] = fault
+    with pytest.raises(np.linalg.LinAlgError, match=routine):
+        getattr(card, method)(card.xp.eye(3), *[2][: method == "eigh"])
