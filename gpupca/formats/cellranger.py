@@ -1,0 +1,40 @@
+"""10x Genomics' Cell Ranger: genes by cells, in a folder or in HDF5, read with cells as rows."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpupca.formats import mtx
+from gpupca.formats.refusals import Unreadable
+from gpupca.formats.registry import opened
+from gpupca.formats.sparse import compressed
+from gpupca.formats.table import ArrayTable, Request, Table
+
+KIND = "a Cell Ranger matrix"
+READ_AS = "Cell Ranger, cells as rows"
+
+
+def read(path: Path, request: Request) -> Table:
+    source = mtx.load(min(path.glob("matrix.mtx*")), transpose=True)
+    cells = _first_column(path, ["barcodes"], source.shape[0])
+    genes = _first_column(path, ["features", "genes"], source.shape[1])  # Its ids: symbols repeat.
+    return ArrayTable(path, READ_AS, source, source.shape, genes, {"barcode": cells.__getitem__})
+
+
+def from_hdf5(path: Path, group: Any) -> Table:
+    genes, cells = map(int, group["shape"][:])
+    source = compressed(path, group["data"], group["indices"], group["indptr"], (cells, genes))
+    names = group["features/id"][:]
+    return ArrayTable(path, READ_AS, source, source.shape, names, {"barcode": group["barcodes"].__getitem__})
+
+
+def _first_column(folder: Path, stems: list[str], length: int) -> np.ndarray[Any, Any]:
+    paths = [path for stem in stems for path in sorted(folder.glob(f"{stem}.tsv*"))]
+    if not paths:
+        raise Unreadable(f"{folder} has a matrix.mtx but no {stems[0]}.tsv. Add it, or give the .mtx file itself.")
+    with opened(paths[0], "rt", encoding="utf-8-sig") as file:
+        names = [line.split("\t")[0].strip() for line in file if line.strip()]
+    if len(names) != length:
+        raise Unreadable(f"{paths[0]} has {len(names):,} lines, but the matrix beside it needs {length:,}.")
+    return np.array(names, object)

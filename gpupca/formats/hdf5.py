@@ -1,0 +1,18 @@
+"""HDF5, with AnnData's .h5ad and Cell Ranger's .h5."""
+
+from pathlib import Path
+
+from gpupca.errors import require
+from gpupca.formats import hierarchy
+from gpupca.formats.table import Request, Table
+
+KIND = "HDF5"
+
+
+def read(path: Path, request: Request) -> Table:
+    root = require("h5py", "io").File(path, "r")  # It closes when its last dataset is let go.
+    if request.key is None and "matrix/barcodes" in root:
+        from gpupca.formats import cellranger
+
+        return cellranger.from_hdf5(path, root["matrix"])
+    return hierarchy.table(path, KIND, root, request.key)

@@ -1,0 +1,110 @@
+"""Groups of datasets, which h5py and Zarr present alike. AnnData's layout is stored in both."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpupca.formats.refusals import Shape, Unreadable, check_claim, check_matrix, choose, listed
+from gpupca.formats.table import ROW_NAMES, ArrayTable, Span, Table, companions, decoded, tidy
+from gpupca.formats.views import Flattened, Transposed
+from gpupca.sources.array import ArraySource
+from gpupca.sources.base import Source
+
+
+def table(path: Path, kind: str, root: Any, key: str | None) -> Table:
+    if _is_dataset(root):
+        return ArrayTable(path, f"{kind} {root.dtype.name}", dense(path, root), root.shape)
+    key = key and key.strip("/")
+    nodes = dict(_matrices(root))
+    annotated = "obs" in root and "var" in root
+    if annotated and key is None and "X" not in nodes:
+        others = f" Choose with --key among: {listed(list(nodes), 30)}." if nodes else ""
+        raise Unreadable(f"{path} is AnnData with no matrix X.{others}")
+    key = choose(path, {name: _shape(node) for name, node in nodes.items()}, key or ("X" if annotated else None))
+    node, shape = nodes[key], _shape(nodes[key])
+    source = dense(f"{key} in {path}", node) if _is_dataset(node) else _sparse(path, node)
+    if annotated:
+        names, labels = _annotations(root, key, source.shape)
+    else:
+        parent = root[key.rpartition("/")[0]] if "/" in key else root
+        vectors = {name: child for name, child in _children(parent) if _is_dataset(child)}
+        names, labels = companions(vectors, shape)
+    stored = f"{'sparse ' * (source.nonzeros is not None)}{source.dtype.name}"
+    return ArrayTable(path, f"{key} in {'AnnData' if annotated else kind}, {stored}", source, shape, names, labels)
+
+
+def dense(where: object, dataset: Any) -> Source:
+    check_matrix(where, dataset.shape, dataset.dtype)
+    if not getattr(dataset, "is_virtual", False) and not getattr(dataset, "external", None):
+        stored = dataset.nbytes_stored if hasattr(dataset, "nbytes_stored") else dataset.id.get_storage_size
+        check_claim(where, dataset.shape, math.prod(dataset.shape) * dataset.dtype.itemsize, stored)
+    return ArraySource(dataset) if len(dataset.shape) == 2 else Flattened(dataset)
+
+
+def _is_dataset(node: Any) -> bool:
+    return hasattr(node, "shape")
+
+
+def _children(group: Any) -> list[tuple[str, Any]]:
+    return sorted(group.members() if hasattr(group, "members") else group.items(), key=lambda item: item[0])
+
+
+def _encoding(node: Any) -> str:
+    return tidy(node.attrs.get("encoding-type", ""))
+
+
+def _shape(node: Any) -> Shape:
+    return tuple(map(int, node.shape if _is_dataset(node) else node.attrs["shape"]))
+
+
+def _matrices(group: Any, prefix: str = "", above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Every numeric dataset and sparse matrix under a group, by its path."""
+    for name, node in _children(group):
+        if _is_dataset(node):
+            if node.shape and node.dtype.kind in "biufc":
+                yield prefix + name, node
+        elif hasattr(node, "keys") and node not in above:  # A link may be broken, or lead back up.
+            if _encoding(node) in ("csr_matrix", "csc_matrix"):
+                yield prefix + name, node
+            elif _encoding(node) != "dataframe":
+                yield from _matrices(node, f"{prefix}{name}/", (*above, group))
+
+
+def _sparse(path: Path, group: Any) -> Source:
+    from gpupca.formats.sparse import compressed
+
+    n, d = _shape(group)
+    arrays = group["data"], group["indices"], group["indptr"]
+    if _encoding(group) == "csr_matrix":
+        return compressed(path, *arrays, (n, d))
+    return Transposed(compressed(path, *arrays, (d, n)))
+
+
+def _annotations(root: Any, key: str, shape: tuple[int, int]) -> tuple[Any, dict[str, Span]]:
+    """The names in `var`, and as labels the index and the text columns of `obs`, where `key` lines up with them."""
+    family, obs = key.partition("/")[0], root["obs"]
+    if family not in ("X", "layers", "raw", "obsm", "obsp") or "_index" not in obs.attrs:
+        return None, {}
+    labels = {ROW_NAMES: _column(obs[tidy(obs.attrs["_index"])])}
+    for name in map(tidy, obs.attrs.get("column-order", ())):
+        if name in obs and _encoding(obs[name]) in ("categorical", "string-array", "nullable-string-array"):
+            labels[name] = _column(obs[name])
+    if family in ("obsm", "obsp"):
+        return None, labels
+    var = root["raw/var" if family == "raw" else "var"]
+    names = _column(var[tidy(var.attrs["_index"])])(slice(None))
+    if len(names) != shape[1]:
+        raise ValueError(f"{key} has {shape[1]:,} columns, but var names {len(names):,}")
+    return names, labels
+
+
+def _column(node: Any) -> Span:
+    if _is_dataset(node):
+        return node.__getitem__
+    if _encoding(node) == "categorical":
+        categories = np.append(decoded(_column(node["categories"])(slice(None))).astype(object), "")  # code -1
+        return lambda span: categories[node["codes"][span]]
+    return lambda span: np.where(node["mask"][span], "", decoded(node["values"][span]))

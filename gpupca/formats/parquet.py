@@ -1,0 +1,144 @@
+"""Parquet: a table of numeric columns, or one list column of embeddings."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends.base import Array
+from gpupca.errors import require
+from gpupca.formats.refusals import Unreadable, listed, reading
+from gpupca.formats.table import IDENTIFIERS, LABEL_ROWS, ROW_NAMES, Labels, Request, Table, tidy
+from gpupca.formats.views import CHUNK_CELLS, Chunks, Matrix, Positions, pick
+
+pa, pq = require("pyarrow", "io"), require("pyarrow.parquet", "io")
+
+KIND = "Parquet"
+
+
+def read(path: Path, request: Request) -> Table:
+    with pq.ParquetFile(path) as file:
+        schema, rows = file.schema_arrow, file.metadata.num_rows
+    lists = [f.name for f in schema if _is_list(f.type) and _is_number(f.type.value_type)]
+    if request.key is not None and request.key not in lists:
+        offer = f"Choose with --key among: {listed(lists)}." if lists else "Choose columns with --columns."
+        raise Unreadable(f"{path} has no list column of numbers named {request.key!r}. {offer}")
+    if request.key is None and (not lists or set(map(str, request.columns or ())) & set(schema.names)):
+        return Columns(path, schema, rows)
+    if request.key is None and len(lists) > 1:
+        raise Unreadable(f"{path} holds several list columns. Choose with --key among: {listed(lists)}.")
+    return Embeddings(path, schema, rows, request.key or lists[0])
+
+
+class ParquetTable(Table):
+    fields: dict[int, str]  # the stored name of the scalar column at each position
+
+    def batches(self, fields: Sequence[str], rows: int) -> Iterator[Any]:
+        # Without a buffer size, Arrow holds each column of a whole row group in memory.
+        buffer = max(2**24 // len(fields), 2**12) if len(fields) > 16 else 2**20
+        with reading(self.path, KIND), pq.ParquetFile(self.path, buffer_size=buffer, pre_buffer=False) as file:
+            yield from file.iter_batches(batch_size=rows, columns=list(fields))
+
+    def labels(self, positions: Sequence[int]) -> Iterator[Labels]:
+        if not set(positions) <= self.fields.keys():
+            raise Unreadable(f"An entry of the list column in {self.path} cannot be a label. Use --drop.")
+        fields = dict(zip(self.label_names(positions), (self.fields[p] for p in positions), strict=True))
+        for batch in self.batches(list(fields.values()), LABEL_ROWS // 4):
+            yield {name: _label(batch.column(field)) for name, field in fields.items()}
+
+
+class Columns(ParquetTable):
+    kind = "Parquet columns"
+
+    def __init__(self, path: Path, schema: Any, rows: int) -> None:
+        scalars = [field for field in schema if not pa.types.is_nested(field.type)]
+        self.path, self.rows, self.width = path, rows, len(scalars)
+        self.fields = {position: field.name for position, field in enumerate(scalars)}
+        self.types = [field.type for field in scalars]
+        self.names = [_shown(field.name) for field in scalars]
+        index = (schema.pandas_metadata or {}).get("index_columns", [])
+        self.text = [
+            position
+            for position, field in enumerate(scalars)
+            if not _is_number(field.type) or field.name in index or field.name.lower() in IDENTIFIERS
+        ]
+        if len(self.text) == self.width:
+            raise Unreadable(f"{path} has no column of numbers. Its columns are {listed(schema.names)}.")
+        if nested := [field.name for field in schema if pa.types.is_nested(field.type)]:
+            self.notes = [f"left out, as they are nested: {listed(nested)}"]
+
+    def matrix(self, positions: Positions) -> Matrix:
+        types = {self.fields[position]: self.types[position] for position in positions.tolist()}
+        for field, kind in types.items():
+            if not (_is_number(kind) or pa.types.is_boolean(kind)):
+                raise Unreadable(f"Column {field!r} of {self.path} holds {kind}, not numbers.")
+        # Any column may have gaps, so integers become floats that hold them.
+        wide = any(kind.bit_width > (32 if pa.types.is_floating(kind) else 16) for kind in types.values())
+        return Chunks(lambda: self._chunks(list(types), np.float64 if wide else np.float32))
+
+    def _chunks(self, fields: list[str], dtype: Any) -> Iterator[Array]:
+        for batch in self.batches(fields, max(CHUNK_CELLS // len(fields), 256)):
+            block = np.empty((len(fields), batch.num_rows), dtype)
+            for row, field in zip(block, fields, strict=True):
+                row[:] = _numbers(batch.column(field))
+            yield block.T
+
+
+class Embeddings(ParquetTable):
+    def __init__(self, path: Path, schema: Any, rows: int, key: str) -> None:
+        self.path, self.rows, self.key = path, rows, key
+        self.kind = f"list column {key} in Parquet"
+        lengths = (len(cell) for batch in self.batches([key], 16) for cell in batch.column(0) if cell.is_valid)
+        self.width = next(lengths, 0)
+        if not self.width:
+            raise Unreadable(f"Column {key!r} of {path} starts with no numbers.")
+        scalars = [field.name for field in schema if not pa.types.is_nested(field.type)]
+        self.fields = dict(enumerate(scalars, self.width))
+        self.extras = [_shown(name) for name in scalars]
+
+    def matrix(self, positions: Positions) -> Matrix:
+        whole = Chunks(self._chunks)
+        return whole if np.array_equal(positions, np.arange(self.width)) else pick(whole, positions)
+
+    def _chunks(self) -> Iterator[Array]:
+        at = 0
+        for batch in self.batches([self.key], max(CHUNK_CELLS // self.width, 1)):
+            column = batch.column(0)
+            lengths = _numbers(column.value_lengths())
+            present = ~np.isnan(lengths)
+            if (ragged := np.flatnonzero(present & (lengths != self.width))).size:
+                raise Unreadable(
+                    f"Column {self.key!r} of {self.path} is ragged: row {at + ragged[0] + 1:,} has "
+                    f"{int(lengths[ragged[0]]):,} numbers, and the first has {self.width:,}. PCA needs equal lengths."
+                )
+            block = _numbers(column.flatten()).reshape(-1, self.width)
+            if column.null_count:
+                values, block = block, np.full((len(column), self.width), np.nan, np.result_type(block, np.float32))
+                block[present] = values
+            at += len(column)
+            yield block
+
+
+def _is_list(kind: Any) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _is_number(kind: Any) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def _shown(name: str) -> str:
+    return ROW_NAMES if name == "__index_level_0__" else tidy(name)
+
+
+def _numbers(column: Any) -> Array:
+    if pa.types.is_decimal(column.type) or pa.types.is_boolean(column.type):
+        column = column.cast(pa.float64())
+    return column.to_numpy(zero_copy_only=False)
+
+
+def _label(column: Any) -> Array:
+    if pa.types.is_floating(column.type) or (pa.types.is_integer(column.type) and not column.null_count):
+        return column.to_numpy(zero_copy_only=False)
+    return np.array(["" if value is None else str(value) for value in column.to_pylist()], object)

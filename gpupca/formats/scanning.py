@@ -1,0 +1,200 @@
+"""A lazy matrix over one file or many."""
+
+import copy
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from gpupca.files import PathLike
+from gpupca.formats import registry
+from gpupca.formats.refusals import Shape, Unreadable, listed
+from gpupca.formats.selection import Selection, select
+from gpupca.formats.table import LABEL_ROWS, ArrayTable, Labels, Request
+from gpupca.formats.views import Chunks, Matrix, Transposed, chunks_of, settle
+from gpupca.sources.base import Source
+from gpupca.sources.shards import Shards
+
+Columns = str | int | Iterable[str | int]
+
+
+class Scan:
+    """The rows of some files, one file after another. No value is read until it is needed."""
+
+    def __init__(self, parts: Sequence[Selection]) -> None:
+        self.parts = parts
+
+    @property
+    def paths(self) -> list[Path]:
+        return [part.table.path for part in self.parts]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(samples, features). The rows of a text file are counted in one pass, once."""
+        return sum(part.table.count() for part in self.parts), len(self.parts[0].features)
+
+    @cached_property
+    def feature_names(self) -> list[str] | None:
+        return self.parts[0].names
+
+    @property
+    def image_shape(self) -> Shape | None:
+        """The shape of one row, if the file is a stack of images and all their pixels are features."""
+        first = self.parts[0]
+        return first.table.image_shape if np.array_equal(first.features, np.arange(first.table.width)) else None
+
+    @cached_property
+    def label_names(self) -> list[str]:
+        return list(dict.fromkeys(name for part in self.parts for name in part.table.label_names(part.labels)))
+
+    @cached_property
+    def labels(self) -> Labels:
+        """Every label of every row, by the label's name."""
+        chunks = list(self.label_chunks())
+        return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in self.label_names}
+
+    def label_chunks(self) -> Iterator[Labels]:
+        """The labels, some rows at a time. One that a shard lacks is empty there."""
+        for part in self.parts if self.label_names else ():
+            for chunk in part.table.labels(part.labels) if part.labels else _blanks(part.table.count()):
+                blank = np.full(len(next(iter(chunk.values()))), "", object)
+                yield {name: chunk.get(name, blank) for name in self.label_names}
+
+    def matrix(self, features: Sequence[str] | None = None) -> Matrix:
+        """The numbers. Files that name their columns give those called `features`, in that order."""
+        if features is None:
+            self._check_alike()
+        names = self.feature_names if features is None else list(features)
+        matrices = [p.table.matrix(p.features if names is None else p.matched(names)) for p in self.parts]
+        sources = [matrix for matrix in matrices if isinstance(matrix, Source)]
+        whole: Matrix
+        if len(matrices) == 1:
+            whole = copy.copy(matrices[0])
+        elif len(sources) == len(matrices):
+            whole = Shards(sources)
+        else:
+            whole = Chunks(lambda: (chunk for matrix in matrices for chunk in chunks_of(matrix)))
+        whole.feature_names = names
+        return whole
+
+    def _check_alike(self) -> None:
+        first = self.parts[0]
+        for part in self.parts[1:]:
+            if self.feature_names and (names := part.names):
+                first.matched(names)  # A column that only a later shard has would be lost.
+            elif part.names:
+                raise Unreadable(
+                    f"{part.table.path} names its columns and {first.table.path} does not. Give the named file first."
+                )
+            elif len(part.features) != len(first.features):
+                raise Unreadable(
+                    f"{part.table.path} has {len(part.features):,} columns of numbers, "
+                    f"but {first.table.path} has {len(first.features):,}."
+                )
+
+    def locate(self, row: int) -> str:
+        """A row of the matrix, counted from 0, in words that lead to it in the files."""
+        for part in self.parts:
+            if part is self.parts[-1] or row < part.table.count():
+                break
+            row -= part.table.count()
+        place = f"{part.table.path}, data row {row + 1:,}"
+        for chunk in part.table.labels(part.labels[:1]) if part.labels else ():
+            (values,) = chunk.values()
+            if row < len(values):
+                return f"{place} ({str(values[row])[:40]!r})"
+            row -= len(values)
+        return place
+
+    def summary(self) -> str:
+        """What is read, in a few lines. It takes no pass over a large file, whose rows it leaves uncounted."""
+        first, others = self.parts[0], len(self.parts) - 1
+        counted = all(part.table.rows is not None for part in self.parts)
+        rows = f"{self.shape[0]:,} rows x" if counted else "rows of"
+        files = f"{first.table.path}" + f" and {others:,} more file{'s' * (others > 1)}" * bool(others)
+        names = self.feature_names
+        lines = [
+            f"{files}: {rows} {len(first.features):,} features ({first.table.kind})",
+            f"features: {listed(names, 6) if names else 'unnamed'}",
+            f"labels: {listed(self.label_names) or 'none'}",
+            *first.table.notes,
+        ]
+        for part in self.parts[1:]:
+            lines += [f"{part.table.path}: {note}" for note in part.table.notes if note not in first.table.notes][:2]
+        return "\n  ".join(lines if len(lines) <= 16 else [*lines[:15], f"and {len(lines) - 15:,} more notes"])
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+
+def scan(
+    path_or_paths: PathLike | Iterable[PathLike],
+    *,
+    key: str | None = None,
+    columns: Columns | None = None,
+    drop: Columns | None = None,
+    labels: Columns | None = None,
+    transpose: bool = False,
+    header: bool | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    skip: int | Collection[int] = (),
+    keep_totals: bool = False,
+) -> Scan:
+    """A lazy matrix over files, folders or patterns, to give to `fit` or `transform`.
+
+    key: the variable, dataset or list column to read, where a file holds several.
+    columns, drop, labels: the columns to use, to leave out, and to carry along as labels. Each is a name, a
+        pattern ("gene_*"), a range ("a:f"), a number from 1 as a string ("3", "2-5"), or an index from 0 (2, -1).
+    transpose: the file's rows are the features. The three above still mean the file's own columns.
+    header, delimiter, decimal: how text is laid out; found from the file by default. `encoding` defaults to UTF-8.
+    skip: lines of text to leave out, counted from 1.
+    keep_totals: read as data a row that looks like totals.
+    """
+    if not isinstance(header, bool | None):
+        raise ValueError(f"header must be True, False or None, not {header!r}. To leave out lines, use skip=.")
+    chosen = None if columns is None else _several(columns)
+    lines = {skip} if isinstance(skip, int) else skip
+    request = Request(
+        key,
+        chosen,
+        _several(drop),
+        _several(labels),
+        transpose,
+        header,
+        delimiter,
+        decimal,
+        encoding,
+        lines,
+        keep_totals,
+    )
+    parts = [select(registry.read(path, request), request) for path in registry.expand(path_or_paths)]
+    return Scan([_turned(part) for part in parts] if transpose else parts)
+
+
+def _several(columns: Columns | None) -> list[str | int]:
+    return [] if columns is None else [columns] if isinstance(columns, str | int) else list(columns)
+
+
+def _blanks(rows: int) -> Iterator[Labels]:
+    for at in range(0, rows, LABEL_ROWS):
+        yield {"": np.full(min(LABEL_ROWS, rows - at), "", object)}
+
+
+def _turned(part: Selection) -> Selection:
+    """The transpose: the first label names the features, and the column names become the label."""
+    table, names = part.table, part.names
+    values = table.matrix(part.features)
+    if not isinstance(values, Source):
+        values = settle(values, (table.count(), len(part.features)))
+    row_names = None
+    if part.labels:
+        row_names = [name for chunk in table.labels(part.labels[:1]) for column in chunk.values() for name in column]
+    beside = {"sample": np.array(names, object).__getitem__} if names else {}
+    turned = ArrayTable(
+        table.path, f"{table.kind}, transposed", Transposed(values), values.shape[::-1], row_names, beside
+    )
+    turned.notes = table.notes
+    return select(turned, Request())

@@ -1,0 +1,114 @@
+"""Which of a file's columns are features, which are labels, and which answer to a model's names."""
+
+import difflib
+import fnmatch
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpupca.formats.refusals import Unreadable, listed
+from gpupca.formats.table import Request, Table, tidy
+from gpupca.formats.views import Positions
+
+
+@dataclass(frozen=True)
+class Selection:
+    table: Table
+    features: Positions
+    labels: Sequence[int]
+
+    @property
+    def names(self) -> list[str] | None:
+        names = self.table.names
+        return None if names is None else [names[position] for position in self.features.tolist()]
+
+    def matched(self, wanted: Sequence[str]) -> Positions:
+        """Where the features of those names are. A file with no names gives its columns as they stand."""
+        table = self.table
+        if table.names is None:
+            if len(self.features) != len(wanted):
+                raise Unreadable(
+                    f"{table.path} has {len(self.features):,} unnamed columns of numbers, but {len(wanted):,} "
+                    "features are needed. Choose them with --columns or --drop, or say --header if it has names."
+                )
+            return self.features
+        wanted = [tidy(name) for name in wanted]
+        if self.names == wanted:
+            return self.features
+        places = {name: position for position, name in enumerate(table.names)}
+        if missing := [name for name in wanted if name not in places]:
+            raise Unreadable(
+                f"{table.path} has no column for the feature{'s' * (len(missing) > 1)} "
+                f"{listed([repr(name) for name in missing])}. {nearest(missing[0], table.names)}"
+            )
+        here, there = Counter(table.names), Counter(wanted)
+        if repeated := [name for name in there if here[name] > 1 or there[name] > 1]:
+            raise Unreadable(
+                f"The columns of {table.path} cannot be matched by name, as {repeated[0]!r} is used twice. "
+                "Give each column its own name."
+            )
+        return np.array([places[name] for name in wanted], np.intp)
+
+
+def select(table: Table, request: Request) -> Selection:
+    dropped, named = set(find(table, request.drop)), set(find(table, request.labels))
+    labels = {*table.text, *range(table.width, table.width + len(table.extras))}
+    if request.columns is None:
+        features, left_out = np.arange(table.width), labels | named | dropped
+    else:
+        features, left_out = np.array(find(table, request.columns), np.intp), named | dropped
+        if beside := features[features >= table.width].tolist():
+            raise Unreadable(f"{table.name(beside[0])!r} in {table.path} is a label, not a column of its matrix.")
+        labels -= set(features.tolist())
+    if left_out:
+        features = features[~np.isin(features, list(left_out))]
+    if not len(features):
+        raise Unreadable(f"No column of numbers is left in {table.path}. Check --columns and --drop.")
+    return Selection(table, features, sorted((labels | named) - dropped))
+
+
+def find(table: Table, wanted: Sequence[str | int]) -> list[int]:
+    """The positions meant by a list of names, patterns, numbers and ranges, each once."""
+    if not len(wanted):
+        return []
+    places: dict[str, list[int]] = {}
+    for position, name in [*enumerate(table.names or ()), *enumerate(table.extras, table.width)]:
+        places.setdefault(name, []).append(position)
+    found = (_by_text(table, places, tidy(w)) if isinstance(w, str) else [_by_index(table, w)] for w in wanted)
+    return list(dict.fromkeys(position for positions in found for position in positions))
+
+
+def _by_index(table: Table, index: int) -> int:
+    if not -table.width <= index < table.width:
+        raise Unreadable(f"{table.path} has {table.width:,} columns, so none at index {index}.")
+    return int(index) % table.width
+
+
+def _by_text(table: Table, places: dict[str, list[int]], text: str) -> list[int]:
+    if text in places:
+        return places[text]
+    if "," in text:
+        return [position for part in text.split(",") for position in _by_text(table, places, part.strip())]
+    if span := re.fullmatch(r"(\d+)-(\d+)|(.+):(.+)", text):
+        first, last = (_by_text(table, places, end.strip())[0] for end in span.groups() if end)
+        return list(range(min(first, last), max(first, last) + 1))
+    if re.fullmatch(r"\d+\.?\d*", text):
+        # Under a header of wavelengths or years, a number that means a position would pick the wrong column.
+        numbered = {float(name): at for name, at in places.items() if re.fullmatch(r"\d+\.?\d*", name)}
+        if float(text) in numbered:
+            return numbered[float(text)]
+        if not numbered and text.isdecimal() and 1 <= int(text) <= table.width:
+            return [int(text) - 1]
+    if matches := [position for name, at in places.items() if fnmatch.fnmatchcase(name, text) for position in at]:
+        return matches
+    advice = nearest(text, list(places)) if table.names else f"Its columns are numbered 1 to {table.width:,}."
+    raise Unreadable(f"{table.path} has no column {text!r}. {advice}")
+
+
+def nearest(name: str, names: Sequence[str]) -> str:
+    folded = {other.casefold(): other for other in names[:20_000]}
+    close = difflib.get_close_matches(name.casefold(), folded, n=1)
+    return f"The nearest name is {folded[close[0]]!r}." if close else f"Its columns are {listed(names)}."

@@ -1,0 +1,149 @@
+"""What a reader is asked, and what it gives back: one file's columns, before any are selected."""
+
+import math
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpupca.formats.refusals import Shape, dimensions
+from gpupca.formats.views import Matrix, Positions, chunks_of, pick
+from gpupca.sources.sparse import dense
+
+Labels: TypeAlias = dict[str, np.ndarray[Any, Any]]  # for some consecutive rows, by the label's name
+Span: TypeAlias = Callable[[slice], np.ndarray[Any, Any]]  # reads those rows of one label
+
+ROW_NAMES = "row"  # the name of a first column that has none
+IDENTIFIERS = {"id", "index", "row", "unnamed: 0"}  # columns so named are labels even when they hold numbers
+LABEL_ROWS = 2**15
+
+
+@dataclass(frozen=True)
+class Request:
+    """The keywords of `scan`."""
+
+    key: str | None = None
+    columns: Sequence[str | int] | None = None
+    drop: Sequence[str | int] = ()
+    labels: Sequence[str | int] = ()
+    transpose: bool = False
+    header: bool | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    skip: Collection[int] = ()
+    keep_totals: bool = False
+
+
+class Table(ABC):
+    """A file's `width` columns. Labels stored beside them, the `extras`, take the positions after those."""
+
+    path: Path
+    kind: str  # the format, and the part of the file, in words
+    width: int
+    rows: int | None = None  # None until a pass has counted them
+    names: Sequence[str] | None = None
+    text: Collection[int] = ()  # the columns that are labels unless the user says otherwise
+    extras: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    image_shape: Shape | None = None  # of one row, in a flattened stack
+
+    @abstractmethod
+    def matrix(self, positions: Positions) -> Matrix:
+        """Those columns, in that order, with NaN for gaps."""
+
+    @abstractmethod
+    def labels(self, positions: Sequence[int]) -> Iterator[Labels]:
+        """Those columns, at least one, as labels."""
+
+    def count(self) -> int:
+        assert self.rows is not None
+        return self.rows
+
+    def name(self, position: int) -> str:
+        if position >= self.width:
+            return self.extras[position - self.width]
+        return self.names[position] if self.names else f"column_{position + 1}"
+
+    def label_names(self, positions: Sequence[int]) -> list[str]:
+        return distinct(self.name(position) for position in positions)
+
+
+class ArrayTable(Table):
+    """A matrix of numbers, perhaps with names and labels that are stored beside it."""
+
+    def __init__(
+        self,
+        path: Path,
+        kind: str,
+        values: Matrix,
+        shape: Shape,
+        names: Iterable[object] | None = None,
+        beside: Mapping[str, Span] | None = None,
+    ) -> None:
+        self.path, self.kind, self.values = path, kind, values
+        self.rows, self.width = shape[0], math.prod(shape[1:])
+        self.names = None if names is None else [tidy(name) for name in names]
+        self.beside = beside or {}
+        self.extras = list(self.beside)
+        if len(shape) > 2:
+            self.image_shape = tuple(shape[1:])
+            self.notes = [f"a stack of {dimensions(shape)}, flattened to one row for each of {shape[0]:,}"]
+
+    def matrix(self, positions: Positions) -> Matrix:
+        whole = np.array_equal(positions, np.arange(self.width))
+        return self.values if whole else pick(self.values, positions)
+
+    def labels(self, positions: Sequence[int]) -> Iterator[Labels]:
+        names = dict(zip(positions, self.label_names(positions), strict=True))
+        inner = [position for position in positions if position < self.width]
+        n, at = self.count(), 0
+        empty = (np.empty((min(LABEL_ROWS, n - start), 0)) for start in range(0, n, LABEL_ROWS))
+        for block in chunks_of(self.matrix(np.array(inner))) if inner else empty:
+            columns = dict(zip(inner, dense(block).T, strict=True))
+            span = slice(at, at := at + block.shape[0])
+            yield {
+                name: columns[p] if p in columns else decoded(self.beside[self.name(p)](span))
+                for p, name in names.items()
+            }
+
+
+def tidy(name: object) -> str:
+    """A name as it is compared: no padding, and one spelling of each accent."""
+    return unicodedata.normalize("NFC", name.decode() if isinstance(name, bytes) else str(name)).strip()
+
+
+def decoded(values: Any) -> np.ndarray[Any, Any]:
+    """Numbers as they are, and any kind of text as Python strings."""
+    values = np.asarray(values)
+    if values.dtype.kind in "biuf":
+        return values
+    return np.array([v.decode() if isinstance(v, bytes) else str(v) for v in values.tolist()], object)
+
+
+def distinct(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+    """The names, with underscores added to any that repeats or is taken."""
+    seen, result = set(taken), []
+    for name in names:
+        while name in seen:
+            name += "_"
+        seen.add(name)
+        result.append(name)
+    return result
+
+
+def companions(vectors: Mapping[str, Any], shape: Shape) -> tuple[Any, dict[str, Span]]:
+    """Among the 1-D arrays next to a matrix: its feature names, and the labels, which are as long as it is."""
+    titles = [
+        name
+        for name in ("feature_names", "columns", "features")
+        if name in vectors and vectors[name].shape == (math.prod(shape[1:]),) and vectors[name].dtype.kind in "SUOT"
+    ]
+    labels = {
+        name: vector.__getitem__ for name, vector in vectors.items() if vector.shape == shape[:1] and name not in titles
+    }
+    return vectors[titles[0]][:] if titles else None, labels

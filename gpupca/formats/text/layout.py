@@ -1,0 +1,178 @@
+"""Where a table starts, what its header says and which columns hold text, judged from the first lines."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpupca.formats.refusals import Unreadable, listed
+from gpupca.formats.table import IDENTIFIERS, ROW_NAMES, tidy
+from gpupca.formats.text.cells import GAPS, Dialect, Row
+
+Floats = np.ndarray[Any, Any]
+
+# Meant as a number, though it cannot be read as one: 1,234.5 or 12% or <0.1 or 1.5D+03 or "2, 3".
+DRESSED = re.compile(
+    r"[<>~$€£\u2264\u2265]?\s?[-+\u2212]?[$€£]?(\d{1,3}([,.'\s]\d{3})+|\d+)([.,]\d+)?([dD][-+]\d+)?\s?[%€,;]?"
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    start: int  # the line of the first data row
+    width: int
+    names: list[str] | None
+    text: list[int]
+    notes: list[str]
+
+
+class Head:
+    """The first rows of a file, each as cells and as numbers."""
+
+    def __init__(self, dialect: Dialect, rows: Sequence[Row]) -> None:
+        self.path, self.rows = dialect.path, rows
+        parsed = [dialect.numbers(row.cells) for row in rows]
+        self.values = [values for values, _ in parsed]
+        self.words = [
+            [i for i in words if not DRESSED.fullmatch(row.cells[i].strip())]
+            for row, (_, words) in zip(rows, parsed, strict=True)
+        ]
+        self.figures = [~np.isnan(values) for values in self.values]
+        for figures, (_, unread), words in zip(self.figures, parsed, self.words, strict=True):
+            figures[list(set(unread) - set(words))] = True
+        numeric = [i for i, figures in enumerate(self.figures) if figures.any()]
+        if not numeric:
+            what = f"it starts with {rows[0].cells[0][:60]!r}" if rows else "it is empty"
+            raise Unreadable(f"{self.path} has no rows of numbers: {what}." + " Check --delimiter." * bool(rows))
+        # Of equally common lengths the later wins, as titles come first.
+        self.length = Counter(len(rows[i].cells) for i in reversed(numeric)).most_common(1)[0][0]
+        self.body = [i for i in numeric if len(rows[i].cells) == self.length]
+        self.width = max(_filled(rows[i].cells) for i in self.body)
+
+    def text_columns(self, body: Sequence[int]) -> list[int]:
+        """Those with more different words than numbers. A few words among numbers are mistakes, not labels."""
+        body = [i for i in body if len(self.rows[i].cells) >= self.width]
+        words: dict[int, set[str]] = {}
+        for i in body:
+            for column in self.words[i]:
+                words.setdefault(column, set()).add(self.rows[i].cells[column])
+        return sorted(
+            column
+            for column, seen in words.items()
+            if column < self.width
+            and len(seen) > len({self.rows[i].cells[column] for i in body if self.figures[i][column]})
+        )
+
+    def matrix(self, rows: Sequence[int], columns: Floats) -> Floats:
+        return np.array([self.values[i][columns] for i in rows]).reshape(len(rows), len(columns))
+
+
+def find_layout(dialect: Dialect, rows: Sequence[Row], comments: Sequence[Row], header: bool | None) -> Layout:
+    head = Head(dialect, rows)
+    numeric = np.setdiff1d(np.arange(head.width), head.text_columns(head.body[1:] or head.body))
+    used = numeric[np.any([head.figures[i][numeric] for i in head.body], axis=0)]
+    first = next((i for i in head.body if 2 * head.figures[i][used].sum() > len(used)), head.body[0])
+    at = None if header is False else _header(head, first, used, header)
+    start = at + 1 if at is not None else min(i for i in range(first + 1) if i == first or _is_data(head, i, used))
+    if start == len(rows):
+        raise Unreadable(f"{head.path} has a header and no rows of numbers.")
+    title = rows[at] if at is not None else None
+    if title is None and header is not False:
+        title = _commented_header(head, comments, rows[start].line)
+    text = head.text_columns(range(start, len(rows)))
+    names = None if title is None else _names(head, title, start, text)
+    text += [i for i, name in enumerate(names or ()) if name.lower() in IDENTIFIERS and i not in text]
+    notes = [f"header: line {title.line:,}" if title else "header: none"]
+    if above := [row.line for row in rows[: start if at is None else at]]:
+        notes.append(f"left out above the table: line {listed(above)}")
+    return Layout(rows[start].line, len(names) if names else head.width, names, text, notes)
+
+
+def _filled(cells: Sequence[str]) -> int:
+    """The length of a row without its trailing separators."""
+    return next((i + 1 for i in reversed(range(len(cells))) if cells[i].strip()), 0)
+
+
+def _is_data(head: Head, i: int, used: Floats) -> bool:
+    """Whether a row above the first full one has to be read as data, and not passed over as a title."""
+    cells = head.rows[i].cells
+    if len(cells) != head.length:
+        return not head.words[i]
+    return any(cells[column].strip() for column in used.tolist() if column or not head.words[i])
+
+
+def _header(head: Head, first: int, used: Floats, header: bool | None) -> int | None:
+    """Which row is the header, if any. `first` is the first row that is mostly numbers."""
+    candidates = [i for i in range(first) if _could_name(head, i, used)]
+    if len(candidates) > 1 and head.rows[candidates[-2]].line + 1 == head.rows[candidates[-1]].line:
+        upper, lower = (head.rows[i] for i in candidates[-2:])
+        if len(upper.cells) > 1:
+            raise Unreadable(
+                f"{head.path} has two header rows: line {upper.line} ({listed(upper.cells, 3)}) and line {lower.line} "
+                f"({listed(lower.cells, 3)}). If the second is a row of units, say --skip {lower.line}. If the first "
+                f"is a title or names groups of columns, say --skip {upper.line}."
+            )
+    if candidates:
+        return candidates[-1]
+    return first if header or _is_numeric_header(head, first, used) else None
+
+
+def _could_name(head: Head, i: int, used: Floats) -> bool:
+    cells = head.rows[i].cells
+    short = len(cells) == head.length - 1 == head.width - 1  # R gives the row names no header cell.
+    if not short and not (head.width <= len(cells) and _filled(cells) <= head.length):
+        return False
+    names = [cells[column - short].strip() for column in used.tolist() if column >= short]
+    if short:
+        return 2 * sum(map(bool, names)) > len(names)
+    return 2 * int(np.isin(used, head.words[i]).sum()) > len(names) - sum(name in GAPS - {""} for name in names) > 0
+
+
+def _is_numeric_header(head: Head, first: int, used: Floats) -> bool:
+    """Whether a first row of numbers is wavelengths, years or the like. Where that is in doubt, ask."""
+    used = used[~np.isnan(head.values[first][used])]
+    top, rest = head.values[first][used], head.matrix([i for i in head.body if i > first], used)
+    if len(top) < 2 or not len(rest):
+        return False
+    with np.errstate(invalid="ignore"):
+        steps = np.diff(np.vstack([top, rest]))
+        ordered: Any = (steps > 0).all(axis=1) | (steps < 0).all(axis=1)
+        low, high = np.fmin.reduce(rest), np.fmax.reduce(rest)
+        far = len(rest) > 2 and ((top > high + 2 * (high - low)) | (top < low - 2 * (high - low))).mean() > 0.5
+        whole = bool((top % 1 == 0).all())
+        counts = top[0] in (0, 1) and (steps[0] == 1).all() and not (steps[1:] == 1).all(axis=1).any()
+        unlike = far or counts or (whole and len(top) > 2 and (rest % 1 > 0).mean() > 0.5)
+    alone = ordered[0] and len(top) >= 8 and not ordered[1:].any()
+    corner = not head.rows[first].cells[0].strip() and all(
+        head.rows[i].cells[0].strip() for i in head.body if i > first
+    )
+    if unlike and (alone or (ordered[0] and corner)):
+        return True
+    if alone or (ordered[0] and unlike) or (far and whole and len(set(top.tolist())) == len(top)):
+        row = head.rows[first]
+        raise Unreadable(
+            f"{head.path}, line {row.line:,} ({listed(row.cells, 4)}) may be a header of numbers, such as "
+            "wavelengths or years, or it may be a sample. Say --header or --no-header."
+        )
+    return False
+
+
+def _commented_header(head: Head, comments: Sequence[Row], start: int) -> Row | None:
+    """NumPy's savetxt, among others, writes the header as a comment just above the numbers."""
+    return next((c for c in comments if c.line == start - 1 and len(c.cells) == head.length > 1), None)
+
+
+def _names(head: Head, title: Row, start: int, text: Sequence[int]) -> list[str]:
+    names = [tidy(cell) for cell in title.cells[: max(_filled(title.cells), head.width)]]
+    if len(names) < head.width:
+        column = head.matrix([i for i in head.body if i >= start], np.array([0]))
+        if 0 not in text and ((column % 1 != 0).any() or len(np.unique(column)) < len(column)):
+            raise Unreadable(
+                f"{head.path}, line {title.line:,} has {len(names):,} names for {head.width:,} columns, and the first "
+                f"column does not look like row names. Add the missing name, or say --skip {title.line}."
+            )
+        names.insert(0, "")
+    return [name or (f"column_{i + 1}" if i else ROW_NAMES) for i, name in enumerate(names)]

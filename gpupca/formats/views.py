@@ -1,0 +1,134 @@
+"""Matrices made of other matrices, with no copy in memory."""
+
+import math
+import tempfile
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from gpupca.backends.base import Array
+from gpupca.sources.array import ArraySource
+from gpupca.sources.base import ROWS, Source, Stream
+from gpupca.sources.npy import BytesSource
+from gpupca.sources.sparse import SparseSource
+
+Matrix: TypeAlias = Source | Stream
+Positions: TypeAlias = np.ndarray[Any, np.dtype[np.intp]]
+A = TypeVar("A")
+B = TypeVar("B")
+
+CHUNK_CELLS = 2**20
+SMALL_BYTES = 2**26  # a matrix up to this size is simply held in memory
+
+
+class Chunks(Stream):
+    """A stream that starts afresh each time it is iterated."""
+
+    def __init__(self, start: Callable[[], Iterator[Array]]) -> None:
+        self.start = start
+
+    def __iter__(self) -> Iterator[Array]:
+        return self.start()
+
+
+class Transposed(Source):
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.shape, self.grain = source.shape[::-1], source.grain[::-1]
+        self.dtype, self.on_disk, self.nonzeros = source.dtype, source.on_disk, source.nonzeros
+        self.turn_bytes = source.turn_bytes
+
+    def along(self, axis: int) -> Source:
+        return Transposed(self.source.along(1 - axis))
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        return self.source.read(columns, rows).T
+
+
+class Picked(Source):
+    """Some columns of a source, in any order."""
+
+    def __init__(self, source: Source, positions: Positions) -> None:
+        self.source, self.positions = source, positions
+        self.shape = (source.shape[0], len(positions))
+        in_order = bool((np.diff(positions) > 0).all())
+        self.grain = (source.grain[0], min(source.grain[1], len(positions)) if in_order else len(positions))
+        self.dtype, self.on_disk, self.nonzeros = source.dtype, source.on_disk, source.nonzeros
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        wanted = self.positions[columns]
+        span = slice(int(wanted.min()), int(wanted.max()) + 1)
+        # The columns between those wanted are read too, so take few rows at a time.
+        step = max(CHUNK_CELLS // (span.stop - span.start), self.source.grain[ROWS])
+        if self.nonzeros is not None or rows.stop - rows.start <= step:
+            return self.source.read(rows, span)[:, wanted - span.start]
+        parts = (slice(at, min(at + step, rows.stop)) for at in range(rows.start, rows.stop, step))
+        return np.concatenate([self.read(part, columns) for part in parts])
+
+
+class Flattened(Source):
+    """A stack of images in an HDF5 or Zarr dataset, one image to a row."""
+
+    def __init__(self, stack: Any) -> None:
+        self.stack, self.dtype, self.on_disk = stack, stack.dtype, True
+        self.line = math.prod(stack.shape[2:])
+        self.shape = (stack.shape[0], stack.shape[1] * self.line)
+        chunks = stack.chunks or (1, 1)
+        self.grain = (chunks[0], chunks[1] * self.line)
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        first, last = columns.start // self.line, -(-columns.stop // self.line)
+        block = self.stack[rows, first:last].reshape(rows.stop - rows.start, (last - first) * self.line)
+        return block[:, columns.start - first * self.line : columns.stop - first * self.line]
+
+
+def chunks_of(matrix: Matrix) -> Iterator[Array]:
+    """The rows of either kind of matrix, in order."""
+    if isinstance(matrix, Stream):
+        yield from matrix
+        return
+    n, d = matrix.shape
+    step = max(CHUNK_CELLS // d, matrix.grain[ROWS] if matrix.grain[ROWS] < n else 1)
+    for at in range(0, n, step):
+        yield matrix.block(ROWS, slice(at, min(at + step, n)))
+
+
+def pick(matrix: Matrix, positions: Positions) -> Matrix:
+    if isinstance(matrix, SparseSource):
+        return SparseSource(matrix.matrix[:, positions])
+    if isinstance(matrix, Source):
+        return Picked(matrix, positions)
+    return Chunks(lambda: (chunk[:, positions] for chunk in matrix))
+
+
+def settle(stream: Stream, shape: tuple[int, int]) -> Source:
+    """Chunks of one dtype with random access: in memory if few, or else in a file that goes with the source."""
+    if math.prod(shape) * 8 <= SMALL_BYTES // 2:
+        return ArraySource(np.concatenate(list(stream)))
+    folder = tempfile.TemporaryDirectory(prefix="gpupca-", ignore_cleanup_errors=True)
+    with ExitStack() as cleanup:
+        path = Path(cleanup.enter_context(folder), "rows")
+        with path.open("wb") as file:
+            for chunk in stream:
+                file.write(np.ascontiguousarray(chunk).data)
+        source = BytesSource(str(path), shape, chunk.dtype, offset=0)
+        weakref.finalize(source, cleanup.pop_all().close)
+    return source
+
+
+def ahead(work: Callable[[A], B], items: Iterable[A], lanes: int = 2) -> Iterator[B]:
+    """`map`, on a few threads, with no more than `lanes` results waiting."""
+    with ThreadPoolExecutor(lanes) as pool:
+        waiting: deque[Future[B]] = deque()
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > lanes:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

@@ -1,0 +1,94 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from gpupca.formats import scan
+from tests.formats.reading import labels, read, values
+
+X = np.random.default_rng(0).normal(size=(6, 4))
+
+
+def table(path, names="abcd", rows=X):
+    lines = [["name", *names], *([f"r{i}", *map(repr, row)] for i, row in enumerate(rows.tolist()))]
+    path.write_text("\n".join(map(",".join, lines)))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        ({"columns": ["c", "a"]}, "ca"),
+        ({"columns": "c, a"}, "ca"),
+        ({"columns": "b:d"}, "bcd"),
+        ({"columns": "2-3"}, "ab"),
+        ({"columns": "[ad]*"}, "ad"),
+        ({"columns": "a:c", "drop": "b"}, "ac"),
+        ({"drop": -1}, "abc"),
+        ({"drop": "2", "labels": "c"}, "bd"),
+    ],
+)
+def test_choosing_columns(tmp_path, options, kept):
+    found = scan(table(tmp_path / "t.csv"), **options)
+    assert found.feature_names == list(kept)
+    assert found.label_names == ["name", *options.get("labels", "")]
+    assert_array_equal(values(found), X[:, ["abcd".index(name) for name in kept]])
+
+
+def test_a_column_of_an_array_as_a_label(tmp_path):
+    np.save(tmp_path / "a.npy", X)
+    found = scan(tmp_path / "a.npy", labels="4")
+    assert (found.shape, labels(found)) == ((6, 3), {"column_4": X[:, 3].tolist()})
+
+
+def test_features_are_matched_by_name(tmp_path):
+    found = scan(table(tmp_path / "t.csv"))
+    assert_array_equal(values(found, ["d", "a"]), X[:, [3, 0]])
+    with pytest.raises(ValueError, match=r"no column for the feature 'B'\. The nearest name is 'b'"):
+        found.matrix(["a", "B"])
+    with pytest.raises(ValueError, match="'a' is used twice"):
+        scan(table(tmp_path / "t.csv", "abad")).matrix(["b", "a"])
+
+
+def test_shards_are_matched_by_name_in_counting_order(tmp_path):
+    table(tmp_path / "part-10.csv", "dcba", X[:2, ::-1])
+    table(tmp_path / "part-9.csv")
+    (tmp_path / "_SUCCESS").touch()
+    for paths in (tmp_path, tmp_path / "part-*.csv", tmp_path / "*"):
+        assert_array_equal(read(paths), np.vstack([X, X[:2]]))
+    assert scan(tmp_path).locate(7).endswith("part-10.csv, data row 2 ('r1')")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_shard_that_lacks_a_feature_is_named(tmp_path, order):
+    paths = [table(tmp_path / "full.csv"), table(tmp_path / "short.csv", "abd", X[:, :3])]
+    with pytest.raises(ValueError, match=r"short\.csv has no column for the feature 'c'"):
+        read(paths[::order])
+
+
+def test_shards_of_different_formats(tmp_path):
+    np.save(tmp_path / "b.npy", X)
+    found = scan([table(tmp_path / "a.csv"), tmp_path / "b.npy"])
+    assert_array_equal(values(found), np.vstack([X, X]))
+    assert labels(found)["name"][5:7] == ["r5", ""]
+    with pytest.raises(ValueError, match="several kinds of file"):
+        scan(tmp_path)
+
+
+def test_nothing_to_read(tmp_path):
+    with pytest.raises(FileNotFoundError, match="absent"):
+        scan(tmp_path / "absent*.csv")
+    with pytest.raises(ValueError, match="holds no data file"):
+        scan(tmp_path)
+
+
+def test_small_files_load_no_heavy_library(tmp_path):
+    np.save(tmp_path / "a.npy", X)
+    table(tmp_path / "a.csv")
+    code = (
+        "import sys; from gpupca.formats import scan; scan('a.npy').matrix(); list(scan('a.csv').matrix());"
+        "print(*{'pandas', 'pyarrow', 'h5py', 'zarr', 'scipy'} & set(sys.modules))"
+    )
+    assert not subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).strip()

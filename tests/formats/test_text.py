@@ -1,0 +1,215 @@
+import bz2
+import gzip
+import lzma
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from gpupca.formats import scan
+from gpupca.formats.text import reader
+from tests.formats.reading import labels, read, values
+
+X = np.round(np.random.default_rng(0).normal(50, 20, (40, 3)), 2)
+NAMES = [f"site {i}" for i in range(len(X))]
+LINES = ["site,a,b,c", *(",".join([name, *map(str, row)]) for name, row in zip(NAMES, X.tolist(), strict=True))]
+PLAIN = "\n".join(LINES) + "\n"
+BARE = "".join(line.partition(",")[2] + "\n" for line in LINES[1:])
+
+
+@pytest.fixture(params=["in one piece", "in blocks, with pandas"])
+def save(request, tmp_path, monkeypatch):
+    if request.param != "in one piece":
+        monkeypatch.setattr(reader, "HEAD_LINES", 20)
+        monkeypatch.setattr(reader, "CHUNK_CELLS", 40)
+
+    def save(text, name="table.csv"):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return tmp_path / name
+
+    return save
+
+
+def inserted(at, *lines):
+    return "\n".join([*LINES[:at], *lines, *LINES[at:]]) + "\n"
+
+
+def quoted(delimiter):
+    return "\n".join('"' + line.replace(",", f'"{delimiter}', 1).replace(",", delimiter) for line in LINES)
+
+
+SAVINGS = {
+    "plain": PLAIN,
+    "semicolons": PLAIN.replace(",", ";"),
+    "decimal commas": PLAIN.replace(",", ";").replace(".", ","),
+    "tabs": PLAIN.replace(",", "\t"),
+    "tabs and decimal commas": PLAIN.replace(",", "\t").replace(".", ","),
+    "bars": PLAIN.replace(",", "|"),
+    "runs of spaces": quoted("   ").replace("\n", " \n  "),
+    "spaces and decimal commas": quoted(" ").replace(".", ","),
+    "all quoted": "\n".join('"' + line.replace(",", '","') + '"' for line in LINES),
+    "quoted decimal commas": "\n".join('"' + line.replace(",", '","').replace(".", ",") + '"' for line in LINES),
+    "padded": PLAIN.replace(",", " , "),
+    "comma and tab": PLAIN.replace(",", ",\t"),
+    "byte-order mark": "\ufeff" + PLAIN,
+    "CRLF": PLAIN.replace("\n", "\r\n"),
+    "CR": PLAIN.replace("\n", "\r"),
+    "no last line end": PLAIN.rstrip(),
+    "title": inserted(0, "Survey of 2020", ""),
+    "padded title": inserted(0, "Survey,,,", "Rows,40,,", ",,,"),
+    "separator line": inserted(0, "sep=,"),
+    "comments": '# made by "hand, 1, 2\n' + inserted(30, "# checked, 1, 2, 3", "#again"),
+    "empty rows": inserted(30, "", "  ", ",,,") + ",,,\n\n",
+    "trailing separators": PLAIN.replace("\n", ",\n"),
+    "trailing separators below the header": LINES[0] + "\n" + ",\n".join(LINES[1:]) + ",\n",
+    "short header": PLAIN.removeprefix("site,"),
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_savings_give_the_same_table(save, saving):
+    found = scan(save(SAVINGS[saving]))
+    assert found.shape == X.shape
+    assert found.feature_names == ["a", "b", "c"]
+    assert list(labels(found).values()) == [NAMES]
+    assert_array_equal(values(found), X)
+
+
+@pytest.mark.parametrize(("name", "library"), [("t.csv.gz", gzip), ("T.CSV.BZ2", bz2), ("t.txt.xz", lzma)])
+def test_compressed(save, name, library):
+    packed = library.compress(PLAIN.encode())
+    assert_array_equal(read(save(packed, name)), X)
+    with pytest.raises(ValueError, match=f"Cannot read .*{name}"):
+        read(save(packed[:-20], name))
+
+
+def test_no_header(save):
+    found = scan(save("Made on day 12\n" + BARE))
+    assert found.feature_names is None
+    assert "left out above the table: line 1" in found.summary()
+    assert_array_equal(values(found), X)
+
+
+def test_header_in_a_comment(tmp_path):
+    np.savetxt(tmp_path / "t.txt", X, header="a b c")
+    assert scan(tmp_path / "t.txt").feature_names == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("label", ["NA", "#7", "1_2", "007", 'two\nlines, "quoted"', "=1+1", "Zoë"])
+def test_labels_stay_as_written(save, label):
+    cell = '"' + label.replace('"', '""') + '"' if "\n" in label else label
+    found = scan(save(PLAIN.replace("site 33", cell)))
+    assert labels(found)["site"] == [label if name == "site 33" else name for name in NAMES]
+    assert_array_equal(values(found), X)
+
+
+@pytest.mark.parametrize("gap", ["", "NA", "NaN", "#N/A", "null", "?"])
+def test_gaps(save, gap):
+    matrix = read(save(inserted(31, f"x,{gap},2,{gap}", f"y,{gap},{gap},{gap}")))
+    assert_array_equal(matrix, np.insert(X, 30, [[np.nan, 2, np.nan], [np.nan] * 3], axis=0))
+
+
+@pytest.mark.parametrize("line", [2, 3, 35])
+@pytest.mark.parametrize("word", ["oops", "#DIV/0!", "1_0", "12%", "TRUE"])
+def test_a_stray_word_is_quoted_with_its_place(save, line, word):
+    path = save(inserted(line - 1, f"x,1,{word},3"))
+    with pytest.raises(ValueError, match=rf"line {line}, column 3 \(b\): '{word}' is not a number"):
+        read(path)
+    assert read(path, drop="b").shape == (41, 2)
+    assert labels(scan(path, labels="b"))["b"][line - 2] == word
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (inserted(35, "x,1,2"), "line 36 .* has 3 cells, but the table has 4"),
+        (inserted(35, "x,1,2,3,4"), "line 36 .* has 5 cells"),
+        (PLAIN + "x,1", "line 42 .* has 2 cells"),
+        (BARE + "#DIV/0!,1,2\n", "line 41, column 1: '#DIV/0!'"),
+        ("oops,1,2\n" + BARE, "line 1, column 1: 'oops'"),
+        ("1,2\n" + BARE, "line 1 has 2 names for 3 columns"),
+        (BARE.replace("\n", ",x\n") + '1,2,3,"x\n4,5,6,y\n', "line 41: a quote opens"),
+        ("a,b\n" + "ND,1\n" * 9 + "2.5,2\n3.5,3\n", "line 2, column 1 .*'ND'"),
+        ('a,b\n"1,200.5",1\n"2,300.5",2\n"4,100.5",7\n', "'1,200.5' is not a number"),
+        ("a\tb\n1,200\t1\n2,300\t2\n", "may mark decimals or thousands"),
+        ("a;b\n1,5;2,5\n1.200;3,5\n4,5;1\n", "'1.200' is not a number.*--decimal"),
+        ("a,b\n" + BARE, "2 names for 3 columns"),
+        ("", "it is empty"),
+        ("a,b,c\n", "no rows of numbers"),
+        (PLAIN.replace("site 3", "Zoë").encode("cp1252"), "--encoding"),
+    ],
+)
+def test_faults_are_named(save, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(save(text))
+
+
+def test_another_encoding(save):
+    assert_array_equal(read(save(PLAIN.encode("utf-16")), encoding="utf-16"), X)
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        (inserted(1, ",kg,m,s"), 2),
+        (inserted(1, ",kg,,"), 2),
+        (inserted(0, ",size,size,time"), 1),
+        (PLAIN + "Total,,,\n", 42),
+        (PLAIN + "Mean,50,50,50\n", 42),
+        (inserted(1, "Total,9,9,9"), 2),
+        (PLAIN + "all," + ",".join(f"{total:.1f}" for total in X.sum(axis=0)) + "\n\n", 42),
+    ],
+)
+def test_units_and_totals_name_the_flag_that_settles_them(save, text, line):
+    with pytest.raises(ValueError, match=f"--skip {line}"):
+        read(save(text))
+    found = scan(save(text), skip=line)
+    assert found.feature_names == ["a", "b", "c"]
+    assert_array_equal(values(found), X)
+
+
+def test_what_only_looks_like_totals(save):
+    assert len(read(save(PLAIN + "Total,1,2,3\n"), keep_totals=True)) == 41
+    assert len(read(save(PLAIN + "average,1,2,3\naverage,3,1,2\n"))) == 42
+
+
+@pytest.mark.parametrize("top", ["2019,2020,2021", "0,1,2", "9071,3310,5502"])
+def test_a_doubtful_header_of_numbers_is_asked_about(save, top):
+    path = save(f"{top}\n{BARE}")
+    with pytest.raises(ValueError, match="--header or --no-header"):
+        scan(path)
+    assert scan(path, header=True).feature_names == top.split(",")
+    assert_array_equal(read(path, header=True), X)
+    assert_array_equal(read(path, header=False)[1:], X)
+
+
+def test_wavelengths_are_a_header(tmp_path):
+    spectra = np.random.default_rng(1).random((6, 30))
+    np.savetxt(tmp_path / "t.csv", np.vstack([np.arange(400, 460, 2), spectra]), delimiter=",", fmt="%.17g")
+    assert_array_equal(read(tmp_path / "t.csv"), spectra)
+    assert_array_equal(read(tmp_path / "t.csv", columns="402-406"), spectra[:, 1:4])
+    with pytest.raises(ValueError, match="no column '3'"):
+        scan(tmp_path / "t.csv", drop="3")
+
+
+def test_pandas_defaults(tmp_path):
+    import pandas as pd
+
+    pd.DataFrame(X).to_csv(tmp_path / "t.csv")
+    assert_array_equal(read(tmp_path / "t.csv"), X)
+    pd.read_csv(tmp_path / "t.csv").to_csv(tmp_path / "again.csv")
+    assert_array_equal(read(tmp_path / "again.csv"), X)
+
+
+def test_very_wide(tmp_path):
+    wide = np.random.default_rng(2).integers(0, 3, (9, 60_000))
+    np.savetxt(
+        tmp_path / "t.csv", wide, delimiter=",", fmt="%d", header=",".join(f"s{i}" for i in range(60_000)), comments=""
+    )
+    assert_array_equal(read(tmp_path / "t.csv"), wide)
+
+
+def test_transposed(save):
+    found = scan(save(PLAIN), transpose=True, drop="b")
+    assert (found.feature_names, labels(found)) == (NAMES, {"sample": ["a", "c"]})
+    assert_array_equal(values(found, NAMES[::-1]), X[::-1, [0, 2]].T)
