@@ -1,6 +1,6 @@
-"""Users' files: `scan` reads them and `writer` writes them. Each format's library loads when it is needed."""
+"""Users' files: `scan` reads them and `write` writes them. Each format's library loads when it is needed."""
 
 from gpupca.formats.scanning import Scan, scan
-from gpupca.formats.writers import writer
+from gpupca.formats.writers import write
 
-__all__ = ["Scan", "scan", "writer"]
+__all__ = ["Scan", "scan", "write"]

@@ -18,6 +18,7 @@ from gpupca.sources.array import ArraySource
 from gpupca.sources.npy import BytesSource
 
 KIND = "a NumPy archive"
+MODEL_MARK = "gpupca_version"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Member:
 def read(path: Path, request: Request) -> Table:
     with zipfile.ZipFile(path) as archive:
         members = {e[:-4]: _member(path, archive, e) for e in archive.namelist() if e.endswith(".npy")}
+    if request.key is None and MODEL_MARK in members:
+        raise Unreadable(f"{path} is a gpupca model, not data.")
     if request.key is None and {"format", "shape", "data"} <= members.keys():
         return _sparse(path)
     key = choose(path, {k: m.shape for k, m in members.items() if m.dtype.kind in "biufc"}, request.key)
@@ -69,6 +72,13 @@ def read(path: Path, request: Request) -> Table:
     vectors = {k: m.load() for k, m in members.items() if m.shape in lengths and m.dtype.kind in "biufSU"}
     kind = f"{key} in a NumPy archive, {member.dtype.name}"
     return ArrayTable(path, kind, member.matrix(), member.shape, *companions(vectors, member.shape))
+
+
+def is_model(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with reading(path, KIND), zipfile.ZipFile(path) as archive:
+        return f"{MODEL_MARK}.npy" in archive.namelist()
 
 
 def _member(path: Path, archive: zipfile.ZipFile, entry: str) -> Member:

@@ -34,7 +34,8 @@ def reading(path: object, kind: str) -> Iterator[None]:
 
 def listed(names: Sequence[object], limit: int = 8) -> str:
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(map(str, names[:limit])) + more
+    # Control characters in a name must not act on the terminal.
+    return ", ".join(name if name.isprintable() else repr(name) for name in map(str, names[:limit])) + more
 
 
 def dimensions(shape: Sequence[int]) -> str:

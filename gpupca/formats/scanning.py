@@ -1,6 +1,7 @@
 """A lazy matrix over one file or many."""
 
 import copy
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +13,10 @@ from gpupca.formats import registry
 from gpupca.formats.refusals import Shape, Unreadable, listed
 from gpupca.formats.selection import Selection, select
 from gpupca.formats.table import LABEL_ROWS, ArrayTable, Labels, Request
-from gpupca.formats.views import Chunks, Matrix, Transposed, chunks_of, settle
+from gpupca.formats.views import CHUNK_CELLS, Chunks, Matrix, Transposed, chunks_of, settle
+from gpupca.sources.array import ArraySource
 from gpupca.sources.base import Source
-from gpupca.sources.shards import Shards
+from gpupca.sources.shards import Shards, stack
 
 Columns = str | int | Iterable[str | int]
 
@@ -67,6 +69,9 @@ class Scan:
             self._check_alike()
         names = self.feature_names if features is None else list(features)
         matrices = [p.table.matrix(p.features if names is None else p.matched(names)) for p in self.parts]
+        if self._counted and 0 < math.prod(self.shape) <= CHUNK_CELLS:  # So few are best held, for any solver.
+            filled = (matrix for matrix, part in zip(matrices, self.parts, strict=True) if part.table.rows)
+            matrices = [m if isinstance(m, Source) else ArraySource(stack(list(m))) for m in filled]
         sources = [matrix for matrix in matrices if isinstance(matrix, Source)]
         whole: Matrix
         if len(matrices) == 1:
@@ -77,6 +82,10 @@ class Scan:
             whole = Chunks(lambda: (chunk for matrix in matrices for chunk in chunks_of(matrix)))
         whole.feature_names = names
         return whole
+
+    @property
+    def _counted(self) -> bool:
+        return all(part.table.rows is not None for part in self.parts)
 
     def _check_alike(self) -> None:
         first = self.parts[0]
@@ -110,8 +119,7 @@ class Scan:
     def summary(self) -> str:
         """What is read, in a few lines. It takes no pass over a large file, whose rows it leaves uncounted."""
         first, others = self.parts[0], len(self.parts) - 1
-        counted = all(part.table.rows is not None for part in self.parts)
-        rows = f"{self.shape[0]:,} rows x" if counted else "rows of"
+        rows = f"{self.shape[0]:,} rows x" if self._counted else "rows not yet counted,"
         files = f"{first.table.path}" + f" and {others:,} more file{'s' * (others > 1)}" * bool(others)
         names = self.feature_names
         lines = [

@@ -1,25 +1,23 @@
 """Rows of numbers, with their labels, into a file whose extension names its format."""
 
 import itertools
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpupca.backends.base import Array, Sink
+from gpupca.backends.base import Array
 from gpupca.errors import require
 from gpupca.files import PathLike, atomic
 from gpupca.formats.registry import COMPRESSORS, extension, opened
 from gpupca.formats.table import Labels, distinct
 from gpupca.formats.text.cells import NUMBER
 from gpupca.formats.views import CHUNK_CELLS
-from gpupca.sources.base import ROWS, Source
-from gpupca.sources.npy import NpySink, NpySource, npy_sink
+from gpupca.sources.npy import npy_sink
 
 Pieces = Iterator[tuple[Labels, Array]]
+_UNEQUAL = "The labels and the numbers have different numbers of rows. Did the input change while it was read?"
 
 
 def output_format(path: PathLike) -> str:
@@ -33,42 +31,59 @@ def output_format(path: PathLike) -> str:
     return kind
 
 
-@contextmanager
-def writer(path: PathLike, names: Sequence[str], dtype: Any, labels: Iterable[Labels] = ()) -> Iterator[Sink]:
-    """Take pieces of rows, as `sink[span] = piece` in any order. The file appears when the block ends well.
+def write(path: PathLike, names: Sequence[str], pieces: Iterable[Array], labels: Iterable[Labels] = ()) -> int:
+    """Write consecutive pieces of rows, and return how many rows. The file appears only when it is whole.
 
     `names` head the columns, and `labels` come before them, in chunks of any length. A .npy has room for neither.
     """
-    if output_format(path) == ".npy":
-        with npy_sink(path, len(names), np.dtype(dtype)) as sink:
-            yield sink
+    kind, rows = output_format(path), 0
+
+    def counted() -> Iterator[Array]:
+        nonlocal rows
+        for piece in pieces:
+            for part in np.array_split(piece, piece.size // CHUNK_CELLS + 1):
+                rows += len(part)
+                yield part
+        if not rows:
+            raise ValueError(f"The input has no rows, so there is nothing to write to {path}.")
+
+    parts = filter(len, counted())
+    if kind == ".npy":
+        _write_npy(path, parts)
+    else:
+        with atomic(path) as draft:
+            (_write_parquet if kind == ".parquet" else _write_text)(draft, names, _labelled(parts, iter(labels)))
+    return rows
+
+
+def _write_npy(path: PathLike, pieces: Iterator[Array]) -> None:
+    first = next(pieces)
+    with npy_sink(path, first.shape[1], first.dtype) as sink:
+        for piece in itertools.chain([first], pieces):
+            sink[slice(sink.rows, sink.rows + len(piece))] = piece
+
+
+def _labelled(pieces: Iterator[Array], labels: Iterator[Labels]) -> Pieces:
+    """Cut the numbers and the labels at the same rows."""
+    labels = filter(_length, labels)
+    chunk = next(labels, None)
+    if chunk is None:
+        yield from (({}, piece) for piece in pieces)
         return
-    # A table is written in order, so the pieces are gathered first, on the disk that must hold the result anyway.
-    with atomic(path) as draft, tempfile.TemporaryDirectory(prefix=".gpupca-", dir=draft.parent) as folder:
-        gathered = Path(folder, "rows.npy")
-        with gathered.open("wb") as file:
-            sink = NpySink(file, len(names), np.dtype(dtype))
-            yield sink
-            sink.write_header()
-        write = _write_parquet if output_format(path) == ".parquet" else _write_text
-        write(draft, names, _pieces(NpySource(gathered), labels))
+    for piece in pieces:
+        while len(piece):
+            if chunk is None:
+                raise ValueError(_UNEQUAL)
+            rows = min(len(piece), _length(chunk))
+            yield {name: column[:rows] for name, column in chunk.items()}, piece[:rows]
+            piece, chunk = piece[rows:], {name: column[rows:] for name, column in chunk.items()}
+            chunk = chunk if _length(chunk) else next(labels, None)
+    if chunk is not None:
+        raise ValueError(_UNEQUAL)
 
 
-def _pieces(values: Source, labels: Iterable[Labels]) -> Pieces:
-    """At least one piece, so that a table with no rows still has its columns."""
-    (n, d), at = values.shape, 0
-    step = max(CHUNK_CELLS // d, 1)
-    for chunk in labels:
-        for start in range(0, len(next(iter(chunk.values()))), step):
-            part = {name: column[start : start + step] for name, column in chunk.items()}
-            span = slice(at, at := at + len(next(iter(part.values()))))
-            if at <= n:
-                yield part, values.block(ROWS, span)
-    if not at:
-        for start in range(0, max(n, 1), step):
-            yield {}, values.block(ROWS, slice(start, min(start + step, n)))
-    elif at != n:
-        raise ValueError(f"There are {at:,} rows of labels for {n:,} rows of numbers. Did the input change meanwhile?")
+def _length(chunk: Labels) -> int:
+    return len(next(iter(chunk.values())))
 
 
 def _write_text(draft: Path, names: Sequence[str], pieces: Pieces) -> None:

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpupca.formats import writer, writers
+from gpupca.formats import writers
 from tests.formats.reading import read
 
 X = np.random.default_rng(0).normal(size=(9, 2))
@@ -11,8 +11,7 @@ TAGS = np.array(["=1+1", "+A1", "-A1", "@SUM(A1)", " =2", "-3.5", 'a "b", c', "t
 
 
 def write(path, matrix=X, labels=()):
-    with writer(path, ["PC1", "PC2"], matrix.dtype, labels) as sink:
-        sink[4:9], sink[0:4] = matrix[4:], matrix[:4]
+    assert writers.write(path, ["PC1", "PC2"], [matrix[:4], matrix[:0], matrix[4:]], labels) == 9
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -43,7 +42,7 @@ def test_parquet_keeps_labels_as_they_are(tmp_path):
 @pytest.mark.parametrize("tags", [TAGS[:8], np.append(TAGS, "x")])
 def test_a_failure_leaves_the_old_file(tmp_path, name, tags):
     (tmp_path / name).write_text("old")
-    with pytest.raises(ValueError, match="rows of labels for 9 rows"):
+    with pytest.raises(ValueError, match="different numbers of rows"):
         write(tmp_path / name, labels=[{"tag": tags}])
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 

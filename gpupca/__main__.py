@@ -1,0 +1,3 @@
+from gpupca.cli import main
+
+main(prog_name="gpupca")

@@ -1,0 +1,88 @@
+"""The commands that apply a saved model to rows."""
+
+import re
+from pathlib import Path
+
+import click
+
+from gpupca import engine
+from gpupca.cli import flags
+from gpupca.cli.steps import (
+    check_outputs,
+    feature_names,
+    note,
+    open_data,
+    placing_bad_values,
+    score_names,
+    write_rows,
+    write_scores,
+)
+from gpupca.engine.kernels import Reconstruction
+from gpupca.formats import Scan, scan
+from gpupca.formats.refusals import listed
+from gpupca.formats.writers import output_format
+from gpupca.model import Model, load
+
+
+def _open(model_file: Path, data: tuple[str, ...], output: Path, reading: flags.Keywords) -> tuple[Model, Scan]:
+    output_format(output)
+    model, found = load(model_file), open_data(data, reading)
+    check_outputs([output], [model_file, *found.paths])
+    known = set(model.feature_names or ())
+    if known and (unused := [name for name in found.feature_names or () if name not in known]):
+        note(f"  not among the model's features, so left out: {listed(unused)}")
+    return model, found
+
+
+@click.command(short_help="Write the scores of rows under a saved model.")
+@flags.model
+@flags.data
+@flags.output
+@flags.reading
+@flags.running
+def transform(
+    model_file: Path, data: tuple[str, ...], output: Path, reading: flags.Keywords, running: flags.Keywords
+) -> None:
+    """Write the scores of DATA's rows, with their labels. Named columns are matched to MODEL's features by name.
+
+    \b
+    Examples:
+      gpupca transform model.npz new.csv -o scores.csv
+      gpupca transform model.npz shards/ -o scores.parquet --memory 1GB
+    """
+    options = engine.Options(**running)
+    write_scores(output, *_open(model_file, data, output, reading), options)
+
+
+@click.command(short_help="Rebuild rows from their scores.")
+@flags.model
+@click.argument("scores", nargs=-1, required=True)
+@flags.output
+@flags.reading
+@flags.running
+def inverse(
+    model_file: Path, scores: tuple[str, ...], output: Path, reading: flags.Keywords, running: flags.Keywords
+) -> None:
+    """Rebuild rows, in the data's own units, from SCORES that MODEL gave.
+
+    \b
+    Example:
+      gpupca inverse model.npz scores.csv -o denoised.csv
+    """
+    options, model = engine.Options(**running), load(model_file)
+    output_format(output)
+    wanted, present = score_names(model), scan(scores, **reading).feature_names or []
+    named = not set(wanted).isdisjoint(present)
+    if named and not reading["transpose"]:  # Other numbers beside the scores are labels that travelled with them.
+        others = [name for name in set(present).difference(wanted) if not re.fullmatch(r"PC\d+", name)]
+        reading["labels"] = [*(reading["labels"] or ()), *others]
+    found = open_data(scores, reading)
+    check_outputs([output], [model_file, *found.paths])
+    if (width := len(found.parts[0].features)) != len(wanted):
+        raise ValueError(
+            f"{found.paths[0]} has {width:,} columns of scores, but {model_file} gives {len(wanted):,}. "
+            "Give scores from this model."
+        )
+    with placing_bad_values(found, wanted, "Fill it, or remove the row."):
+        rows = engine.in_order(Reconstruction, model, found.matrix(wanted if named else None), options)
+        write_rows(output, feature_names(model), rows, found)

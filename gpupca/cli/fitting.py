@@ -1,0 +1,154 @@
+"""`gpupca fit` and `gpupca demo`."""
+
+import contextlib
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from gpupca import datasets, engine
+from gpupca.cli import flags, showing
+from gpupca.cli.exporting import check_model_name, save_model
+from gpupca.cli.steps import check_outputs, note, open_data, placing_bad_values, write_scores
+from gpupca.engine.options import SOLVERS
+from gpupca.formats import Scan
+from gpupca.formats.writers import output_format
+from gpupca.model import Model
+from gpupca.sources.array import ArraySource
+from gpupca.sources.base import Source
+
+
+def _components(_: click.Context, __: click.Parameter, text: str) -> Any:
+    if text in ("all", "mle", "100%"):
+        return text if text == "mle" else None
+    with contextlib.suppress(ValueError):
+        k = int(text) if text.isdecimal() else float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        if k >= 1 if isinstance(k, int) else 0 < k < 1:
+            return k
+    raise click.BadParameter(f"give a count such as 10, a share such as 0.95 or 95%, 'mle' or 'all', not {text!r}.")
+
+
+_method = flags.group(
+    "method",
+    {
+        "--scale": {"is_flag": True, "help": "Give each feature unit variance. Use it when their units differ."},
+        "--center/--no-center": {"default": True, "help": "Subtract each feature's mean. [default: do]"},
+        "--whiten": {"is_flag": True, "help": "Give each score unit variance."},
+        "--missing": {
+            "type": click.Choice(["raise", "mean", "drop"]),
+            "default": "raise",
+            "help": "At a gap: stop, fill in the column's mean, or leave the row out. [default: raise]",
+        },
+        "--solver": {
+            "type": click.Choice(list(SOLVERS)),
+            "default": "auto",
+            "metavar": "NAME",
+            "help": "auto, covariance_eigh, gram, full or krylov.",
+        },
+        "--tol": {"type": float, "help": "Relative error allowed. [default: 1e-4 or 1e-8, by the data's type]"},
+    },
+)
+
+
+@click.command(short_help="Fit a model, and print its variance table.")
+@flags.data
+@click.option(
+    "-k",
+    "--components",
+    default="0.95",
+    metavar="K",
+    callback=_components,
+    help="A count, a share of the variance, 'mle' or 'all'. [default: 0.95]",
+)
+@click.option("-o", "--output", type=flags.FILE, help="Save the model as .npz, or export it as .mat or .csv.")
+@click.option("--scores", type=flags.FILE, help="Write the scores as .csv, .tsv, .csv.gz, .parquet or .npy.")
+@flags.as_json
+@click.option("--dry-run", is_flag=True, help="Print the plan and its peak memory, and stop.")
+@_method
+@flags.reading
+@flags.running
+def fit(
+    data: tuple[str, ...],
+    components: Any,
+    output: Path | None,
+    scores: Path | None,
+    as_json: bool,
+    dry_run: bool,
+    method: flags.Keywords,
+    reading: flags.Keywords,
+    running: flags.Keywords,
+) -> None:
+    """Fit a model to DATA: files, folders or patterns, with samples in rows.
+
+    It reads delimited text, .npy, .npz, Parquet, HDF5, Zarr, .h5ad, .mat, .mtx and Cell Ranger folders.
+
+    \b
+    Examples:
+      gpupca fit samples.csv --scale --scores scores.csv
+      gpupca fit images.npy -k 50 -o model.npz
+      gpupca fit genes.tsv --transpose --missing mean -k 10
+      gpupca fit 'shards/*.parquet' -k 128 --memory 2GB -o model.npz
+    """
+    options = engine.Options(components, **method, **running)
+    if output:
+        check_model_name(output)
+    if scores:
+        output_format(scores)
+    found = open_data(data, reading)
+    check_outputs([output, scores], found.paths)
+    if dry_run:
+        plan = _plan(found, options)
+        facts = dict(zip(("n_samples", "n_features"), found.shape, strict=True), plan=plan)
+        return click.echo(json.dumps(facts) if as_json else plan)
+    with placing_bad_values(found, found.feature_names, "Say --missing mean or --missing drop, or --drop the column."):
+        model = engine.fit(found, options)
+    _remark(model, found)
+    if output:
+        save_model(model, output)
+    if scores:
+        write_scores(scores, model, found, options)
+    return click.echo(showing.model_json(model) if as_json else showing.variance_table(model))
+
+
+def _plan(found: Scan, options: engine.Options) -> str:
+    matrix = found.matrix()
+    if isinstance(matrix, Source):
+        return engine.plan(matrix, options)
+    outline = np.broadcast_to(np.zeros((), next(iter(matrix)).dtype), found.shape)  # It takes no memory.
+    if engine.Accumulator(replace(options, progress=False)).add(outline[:1]).keeps_rows:
+        return f"gather the rows, in memory or in a temporary file; then {engine.plan(ArraySource(outline), options)}"
+    solver = "covariance_eigh" if options.solver == "auto" else options.solver
+    return engine.plan(ArraySource(outline), replace(options, solver=solver))
+
+
+def _remark(model: Model, found: Scan) -> None:
+    """On what a user might not have meant."""
+    if model.missing == "drop" and (dropped := found.shape[0] - round(model.count)):
+        note(f"Left out {dropped:,} of {found.shape[0]:,} rows, which have gaps. Their scores are NaN.")
+    variances = (model.spread / (model.spread.max() or 1)) ** 2
+    top = int(variances.argmax())
+    if model.scale is None and model.n_features > 2 and variances[top] > 0.9 * variances.sum():
+        name = repr(model.feature_names[top]) if model.feature_names else f"Feature {top + 1}"
+        note(
+            f"{name} alone has {variances[top] / variances.sum():.1%} of the variance. If the features' units differ, "
+            "say --scale. If it is no measurement, name it in --labels."
+        )
+
+
+@click.command(short_help="Fit a small built-in table.")
+def demo() -> None:
+    """Fit the built-in Hald table: four ingredients of 13 cements (Woods, Steinour and Starke, 1932).
+
+    \b
+    Example:
+      gpupca demo
+    """
+    source = ArraySource(datasets.hald())
+    source.feature_names = datasets.HALD_FEATURES
+    model = engine.fit(source, engine.Options(0.95))
+    click.echo("Hald cement: percent by weight of four ingredients, keeping 95% of the variance\n")
+    click.echo(f"{showing.variance_table(model)}\n\n{showing.axes_table(model)}")
+    note("\nOn a file of your own: gpupca fit samples.csv --scale --scores scores.csv")

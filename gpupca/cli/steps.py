@@ -1,0 +1,94 @@
+"""The steps that the commands share: check the outputs, open the data, and write rows."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from gpupca import engine
+from gpupca.backends.base import Array
+from gpupca.cli.flags import Keywords
+from gpupca.engine.kernels import Scores
+from gpupca.errors import BadValue
+from gpupca.formats import Scan, scan, write
+from gpupca.formats.writers import output_format
+from gpupca.model import Model
+
+
+def note(text: str) -> None:
+    click.echo(text, err=True)
+
+
+def open_data(data: Sequence[str], reading: Keywords) -> Scan:
+    found = scan(data, **reading)
+    note(f"Reading {found.summary()}")
+    return found
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Sequence[Path]) -> None:
+    """Before any work: each can be written, and none is an input or another output."""
+    seen: set[Path] = set()
+    for path in filter(None, outputs):
+        target = path.resolve()
+        if not target.parent.is_dir():
+            raise ValueError(f"Cannot write {path}: there is no folder {target.parent}.")
+        if not os.access(target.parent, os.W_OK):
+            raise ValueError(f"Cannot write {path}: the folder {target.parent} is read-only.")
+        if target.exists() and any(target.samefile(given) or given.resolve() in target.parents for given in inputs):
+            raise ValueError(f"Cannot write {path}: it is an input. Give another name.")
+        if target in seen:
+            raise ValueError(f"{path} is given for two outputs. Give each its own name.")
+        seen.add(target)
+
+
+@contextmanager
+def placing_bad_values(found: Scan, names: Sequence[str] | None, mend: str) -> Iterator[None]:
+    """Say where a NaN or an infinity is in the user's terms. `mend` is the advice for a gap."""
+    try:
+        yield
+    except BadValue as bad:
+        column = repr(names[bad.column]) if names else f"{found.parts[0].features[bad.column] + 1:,}"
+        problem = f"is missing. {mend}" if bad.value != bad.value else "is infinite. Correct it, or remove the row."
+        raise ValueError(f"{found.locate(bad.row)}, column {column}: the value {problem}") from bad
+
+
+@contextmanager
+def applying(model: Model, found: Scan) -> Iterator[None]:
+    names = model.feature_names
+    if names is None and (width := len(found.parts[0].features)) != model.n_features:
+        raise ValueError(
+            f"{found.paths[0]} has {width:,} columns of numbers, but the model has {model.n_features:,} features. "
+            "Give the --columns, --drop, --labels or --transpose that the fit was given."
+        )
+    mend = "Fill it, or fit the model with --missing mean or --missing drop."
+    with placing_bad_values(found, names or found.feature_names, mend):
+        yield
+
+
+def component_names(model: Model) -> list[str]:
+    return [f"PC{number}" for number in range(1, model.n_components + 1)]
+
+
+def feature_names(model: Model) -> list[str]:
+    return list(model.feature_names or (f"feature_{number}" for number in range(1, model.n_features + 1)))
+
+
+def score_names(model: Model) -> list[str]:
+    return feature_names(model) if model.whiten == "zca" else component_names(model)
+
+
+def write_rows(path: Path, names: Sequence[str], pieces: Iterable[Array], found: Scan) -> int:
+    rows = write(path, names, pieces, found.label_chunks())
+    lost = found.label_names and output_format(path) == ".npy"
+    note(
+        f"Wrote {rows:,} rows x {len(names):,} to {path}"
+        + " (a .npy holds no labels; .csv and .parquet do)" * bool(lost)
+    )
+    return rows
+
+
+def write_scores(path: Path, model: Model, found: Scan, options: engine.Options) -> None:
+    with applying(model, found):
+        write_rows(path, score_names(model), engine.in_order(Scores, model, found, options), found)
