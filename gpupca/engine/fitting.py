@@ -11,20 +11,30 @@ from gpupca.engine.planning import make_plan
 from gpupca.engine.request import Size, request_for
 from gpupca.engine.streams import Accumulator
 from gpupca.model import Model
+from gpupca.model.selection import reduced
 from gpupca.sources.base import Source, Stream
 
 
 def fit(data: Any, options: Options, weights: Any = None) -> Model:
     matrix = open_matrix(data)
     if isinstance(matrix, Stream):
-        return Accumulator(options).add(matrix, weights).model()
-    return fit_source(matrix, options, row_weights(weights, matrix.shape[0]))
+        return solve(Accumulator(options).add(matrix, weights))
+    return _chosen(fit_source(matrix, options, row_weights(weights, matrix.shape[0])), options)
+
+
+def solve(rows: Accumulator) -> Model:
+    return _chosen(rows.model(), rows.options)
+
+
+def _chosen(model: Model, options: Options) -> Model:
+    """For "mle" the solvers return every component."""
+    return reduced(model, "mle") if options.n_components == "mle" else model
 
 
 def fit_transform(data: Any, options: Options, weights: Any = None, out: Any = None) -> tuple[Model, Any]:
     if isinstance(data, Iterator):  # It can be read only once, so its rows are kept.
         rows = Accumulator(options, keeps_rows=True).add(data, weights)
-        model, data = rows.model(), rows.source()[0]
+        model, data = solve(rows), rows.source()[0]
     else:
         model = fit(data, options, weights)
     return model, transform(model, data, options, out)

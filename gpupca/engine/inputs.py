@@ -11,6 +11,7 @@ from gpupca.backends.cpu import CPU
 from gpupca.sources import foreign
 from gpupca.sources.array import ArraySource
 from gpupca.sources.base import Source, Stream
+from gpupca.sources.frame import first_non_number, library_of, open_frame
 from gpupca.sources.shards import Shards
 from gpupca.sources.sparse import SparseSource, is_sparse
 
@@ -23,6 +24,8 @@ def open_matrix(data: Any, features: Sequence[str] | None = None) -> Source | St
         return data
     if isinstance(data, Iterator):
         return Stream(data)
+    if library_of(data):
+        return open_frame(data)
     parts = data if isinstance(data, (list, tuple)) and data else [data]
     if all(isinstance(part, (str, os.PathLike)) for part in parts):
         from gpupca.formats import scan
@@ -33,7 +36,7 @@ def open_matrix(data: Any, features: Sequence[str] | None = None) -> Source | St
     if parts is data and all(
         len(getattr(part, "shape", ())) == 2 or isinstance(part, (str, os.PathLike)) for part in parts
     ):
-        return Shards([open_source(part, features) for part in parts])
+        return _shards(parts, features)
     return _array_source(data)
 
 
@@ -42,6 +45,21 @@ def open_source(data: Any, features: Sequence[str] | None = None) -> Source:
     if isinstance(matrix, Stream):
         raise TypeError(f"A chunk or shard must be a matrix, not a stream such as {type(data).__name__}.")
     return matrix
+
+
+def _shards(parts: Sequence[Any], features: Sequence[str] | None) -> Source:
+    sources: list[Source] = []
+    names = None
+    for index, part in enumerate(parts):
+        sources.append(source := open_source(part, features or names))
+        names = names or source.feature_names
+        if names and source.feature_names and tuple(source.feature_names) != tuple(names):
+            raise ValueError(
+                f"Shard {index} has other column names, or another order, than the shards before it. Reorder it."
+            )
+    shards = Shards(sources)
+    shards.feature_names = names
+    return shards
 
 
 def _array_source(data: Any) -> Source:
@@ -82,15 +100,9 @@ def _host_array(data: Any) -> Array:
 def _numbers(objects: Array) -> Array:
     try:
         return objects.astype(np.float64)
-    except (TypeError, ValueError):
-        for (row, column), value in np.ndenumerate(objects):
-            try:
-                float(np.nan if value is None else value)
-            except (TypeError, ValueError) as error:
-                raise type(error)(
-                    f"The value at row {row}, column {column} is not a number: {error}"
-                ) from error
-        raise
+    except (TypeError, ValueError) as error:
+        row, column = first_non_number(objects)
+        raise type(error)(f"The value at row {row}, column {column} is not a number: {error}") from error
 
 
 def row_weights(weights: Any, rows: int | None) -> Array | None:
@@ -107,7 +119,5 @@ def row_weights(weights: Any, rows: int | None) -> Array | None:
         )
     bad = np.flatnonzero(~((weights >= 0) & (weights < np.inf)))
     if len(bad):
-        raise ValueError(
-            f"sample_weight[{bad[0]}] is {weights[bad[0]]}, but a weight must be finite and not negative."
-        )
+        raise ValueError(f"sample_weight[{bad[0]}] is {weights[bad[0]]}, but a weight must be finite and not negative.")
     return weights

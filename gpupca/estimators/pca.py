@@ -1,15 +1,85 @@
-"""PCA as a scikit-learn estimator, thin over the engine."""
+"""PCA and IncrementalPCA: their parameters, and the ways to fit them."""
 
-from typing import Any, Self
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from numbers import Integral
+from operator import attrgetter
+from types import MethodType
+from typing import Any, ClassVar, Self
 
-from sklearn.base import BaseEstimator, TransformerMixin
+import numpy as np
+from sklearn.utils.metadata_routing import UNUSED
 
 from gpupca import engine, model
-from gpupca.backends.base import Array
+from gpupca.engine import Accumulator, Options, fitting
+from gpupca.estimators.base import FittedPCA
+from gpupca.estimators.fitted import Attribute, Fitted
 from gpupca.files import PathLike
+from gpupca.model.selection import reduced
+
+# What rows are summarised for, so that it cannot change between calls to partial_fit.
+_FIXED = ("n_components", "center", "scale", "missing", "solver", "tol")
+_FREE = ("whiten", "whiten_epsilon", "device", "memory", "progress", "seed")
+_parameters = attrgetter("n_components", "center", "scale", "missing", "svd_solver", "tol", *_FREE[:-1])
+# Not saved: the model holds these itself, or they describe one machine.
+_CARRIED = ("center", "missing", "whiten", "whiten_epsilon")
+_LOCAL = ("device", "memory", "progress")
 
 
-class PCA(TransformerMixin, BaseEstimator):
+class RowsNotKept(ValueError, AttributeError):
+    """`partial_fit` cannot go on from this model."""
+
+
+class _WhileRowsAreKept:
+    """A method that is absent where it cannot work, which is how scikit-learn's tools find that out."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, estimator: "PCA | None", owner: type | None = None) -> Callable[..., Any]:
+        if estimator is None:
+            return self._method
+        if estimator._fitted is not None and estimator._fitted.rows is None:
+            raise RowsNotKept(
+                "partial_fit cannot go on from PCA.fit or gpupca.load, which keep the components but not the rest "
+                "of the data. Give all the rows to partial_fit, or start with IncrementalPCA.fit; to stop and "
+                "resume, pickle the estimator."
+            )
+        return MethodType(self._method, estimator)
+
+
+class PCA(FittedPCA):
+    """Principal component analysis, exact to `tol` on any shape of data, on the CPU or a GPU.
+
+    Parameters
+    ----------
+    n_components : a count, a fraction of the variance in (0, 1), "mle", or None for all.
+    center : whether to subtract each feature's mean.
+    scale : True for unit variance, or one divisor per feature.
+    whiten : True for scores of unit variance, or "zca" to turn those back onto the features' axes.
+    whiten_epsilon : added to each variance before whitening.
+    missing : for NaN, "raise", "drop" the row, or fill in the feature's "mean".
+    svd_solver : "auto", "covariance_eigh", "gram", "full" or "krylov" (also "randomized" and "arpack").
+    tol : the relative accuracy of each component. None or 0 gives 1e-4 for float32 and small types, else 1e-8.
+    device : "auto", "cpu", "cuda", or one card, as in "cuda:1".
+    memory : the most working memory, in bytes or as in "2GB". None gives a share of what is free.
+    progress : whether to show a progress bar.
+    random_state : an int, RandomState or Generator, which starts the Krylov solver. None is a fixed seed.
+    copy, iterated_power, n_oversamples, power_iteration_normalizer : accepted for scikit-learn's sake, and unused.
+
+    Attributes
+    ----------
+    components_ : (k, d), the axes.
+    explained_variance_, explained_variance_ratio_, singular_values_ : (k,).
+    mean_, scale_ : (d,), what is subtracted from new rows and what they are then divided by (or None).
+    loadings_ : (d, k), each axis times its standard deviation.
+    noise_variance_ : the variance left out, over d - k.
+    n_components_, n_samples_, n_features_in_, feature_names_in_ : as in scikit-learn.
+    report_ : how the fit was solved.
+    """
+
     def __init__(
         self,
         n_components: Any = None,
@@ -25,73 +95,197 @@ class PCA(TransformerMixin, BaseEstimator):
         memory: int | str | None = None,
         progress: bool = False,
         random_state: Any = None,
+        copy: bool = True,
+        iterated_power: int | str = "auto",
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
     ) -> None:
         self.n_components, self.center, self.scale = n_components, center, scale
         self.whiten, self.whiten_epsilon, self.missing = whiten, whiten_epsilon, missing
-        self.svd_solver, self.tol, self.device, self.memory = svd_solver, tol, device, memory
-        self.progress, self.random_state = progress, random_state
+        self.svd_solver, self.tol, self.random_state = svd_solver, tol, random_state
+        self.device, self.memory, self.progress = device, memory, progress
+        self.copy, self.iterated_power, self.n_oversamples = copy, iterated_power, n_oversamples
+        self.power_iteration_normalizer = power_iteration_normalizer
 
-    def _options(self) -> engine.Options:
-        params = self.get_params()
-        return engine.Options(solver=params.pop("svd_solver"), seed=params.pop("random_state") or 0, **params)
-
-    def fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
-        self._model, self._rows = engine.fit(X, self._options(), sample_weight), None
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit X, (n, d), and forget any earlier fit. A row of weight 2 counts as that row twice."""
+        self._fitted = Fitted(engine.fit(X, self._options(), sample_weight))
         return self
 
-    def fit_transform(self, X: Any, y: None = None, sample_weight: Any = None) -> Any:
-        self._model, scores = engine.fit_transform(X, self._options(), sample_weight)
+    def _fit_transform(self, X: Any, weights: Any) -> Any:
+        fitted, scores = engine.fit_transform(X, self._options(), weights)
+        self._fitted = Fitted(fitted)
         return scores
 
-    def partial_fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
-        rows = getattr(self, "_rows", None) or engine.Accumulator(self._options())
-        self._rows, self._model = rows.add(X, sample_weight), None
-        return self
+    @_WhileRowsAreKept
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Add rows, any number at a time. The result is that of one fit of them all, solved when first read."""
+        return self._add(X, sample_weight)
 
-    @property
-    def model_(self) -> model.Model:
-        if self._model is None:
-            self._model = self._rows.model()
-        return self._model
-
-    def transform(self, X: Any, out: Any = None) -> Any:
-        return engine.transform(self.model_, X, self._options(), out)
-
-    def inverse_transform(self, X: Any, out: Any = None) -> Any:
-        return engine.inverse_transform(self.model_, X, self._options(), out)
+    def keep(self, n_components: Any) -> Self:
+        """A new estimator with only the first components of this one: a count, a fraction or "mle"."""
+        if n_components is None:
+            n_components = self.n_components_
+        smaller, rows = copy.copy(self), self._require_fit().rows
+        vars(smaller).update({name: dict(value) for name, value in vars(self).items() if type(value) is dict})
+        smaller.n_components = n_components
+        Options(n_components)
+        rows = rows and replace(rows, options=replace(rows.options, n_components=n_components))
+        smaller._fitted = Fitted(reduced(self.model_, n_components), rows)
+        return smaller
 
     def save(self, path: PathLike) -> None:
-        model.save(self.model_, path)
+        """Write the model and its parameters to a .npz file, with no pickle, for `gpupca.load`."""
+        given = {name: np.asarray(value) for name, value in self.get_params(deep=False).items()}
+        parameters = {
+            name: value.item()
+            for name, value in given.items()
+            if name not in _CARRIED + _LOCAL and not value.ndim and (value.dtype != object or value.item() is None)
+        }
+        parameters["incremental"] = isinstance(self, IncrementalPCA)
+        model.save(replace(self.model_, parameters=parameters), path)
+
+    def _options(self) -> Options:
+        values = (*_parameters(self), _seed(self.random_state))
+        try:
+            return _checked(*values)
+        except TypeError:  # An array of divisors cannot be a cache's key.
+            return _checked.__wrapped__(*values)
+
+    def _add(self, X: Any, weights: Any) -> Self:
+        options, before = self._options(), self._fitted and self._fitted.rows
+        if before is None:
+            rows = Accumulator(options).add(X, weights)
+        else:
+            self._check_names(X, before.names)
+            _check_width(self, X, before.features)
+            rows = _continued(before, options).add(X, weights)
+        if isinstance(options.n_components, Integral) and 0 < rows.features < int(options.n_components):
+            raise ValueError(
+                f"n_components={options.n_components} invalid for n_features={rows.features}. "
+                f"Ask for {rows.features} or fewer."
+            )
+        if rows.features:
+            self._fitted = Fitted(None, rows)
+        return self
+
+
+class IncrementalPCA(PCA):
+    """`PCA` whose `fit` also keeps what `partial_fit` needs to go on. Both are exact.
+
+    It takes `PCA`'s parameters and `batch_size`, which is unused: blocks are sized by `memory`, and the result
+    does not depend on them. It has `PCA`'s attributes, `n_samples_seen_`, `var_` and `batch_size_`.
+    """
+
+    __metadata_request__partial_fit: ClassVar = {"check_input": UNUSED}
+
+    n_samples_seen_ = Attribute(lambda fit: fit.count)
+    mean_ = Attribute(lambda fit: fit.model.centre)
+    var_ = Attribute(lambda fit: fit.model.spread**2 * (1 - 1 / fit.model.count))
+
+    def __init__(
+        self,
+        n_components: Any = None,
+        *,
+        center: bool = True,
+        scale: Any = False,
+        whiten: bool | str = False,
+        whiten_epsilon: float = 0.0,
+        missing: str = "raise",
+        svd_solver: str = "auto",
+        tol: float | None = None,
+        device: str = "auto",
+        memory: int | str | None = None,
+        progress: bool = False,
+        random_state: Any = None,
+        copy: bool = True,
+        batch_size: int | None = None,
+    ) -> None:
+        self.n_components, self.center, self.scale = n_components, center, scale
+        self.whiten, self.whiten_epsilon, self.missing = whiten, whiten_epsilon, missing
+        self.svd_solver, self.tol, self.random_state = svd_solver, tol, random_state
+        self.device, self.memory, self.progress = device, memory, progress
+        self.copy, self.batch_size = copy, batch_size
 
     @property
-    def components_(self) -> Array:
-        return self.model_.axes
+    def batch_size_(self) -> int:
+        features = self.n_features_in_
+        return self.batch_size or 5 * features
 
-    @property
-    def explained_variance_(self) -> Array:
-        return self.model_.variances
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit X, (n, d), and forget any earlier fit. `partial_fit` can then add to it."""
+        rows = Accumulator(self._options()).add(X, sample_weight)
+        self._fitted = Fitted(fitting.solve(rows), rows)
+        return self
 
-    @property
-    def explained_variance_ratio_(self) -> Array:
-        return self.model_.ratios
+    def _fit_transform(self, X: Any, weights: Any) -> Any:
+        once = isinstance(X, Iterator)
+        rows = Accumulator(self._options(), keeps_rows=once).add(X, weights)
+        fitted = Fitted(fitting.solve(rows), rows)
+        scores = engine.transform(fitted.model, rows.source()[0] if once else X, rows.options)
+        self._fitted = fitted
+        return scores
 
-    @property
-    def mean_(self) -> Array:
-        return self.model_.centre
-
-    @property
-    def n_components_(self) -> int:
-        return self.model_.n_components
-
-    @property
-    def report_(self) -> model.Report:
-        return self.model_.report
-
-
-IncrementalPCA = PCA
+    @_WhileRowsAreKept
+    def partial_fit(self, X: Any, y: Any = None, check_input: bool = True, sample_weight: Any = None) -> Self:
+        """Add rows, any number at a time. They are always checked, whatever `check_input` says."""
+        return self._add(X, sample_weight)
 
 
 def load(path: PathLike) -> PCA:
-    pca = PCA()
-    pca._model = model.load(path)
-    return pca
+    """The estimator in a file from `save` or `gpupca fit -o`. It runs on whatever device is here."""
+    stored = model.load(path)
+    estimator = IncrementalPCA() if stored.parameters.get("incremental") else PCA()
+    # A file from the command line has no parameters but those that its model shows.
+    shown = {name: getattr(stored, name) for name in _CARRIED}
+    shown |= {"n_components": stored.n_components, "scale": _scale_of(stored), "tol": stored.tol}
+    known = estimator.get_params()
+    estimator.set_params(**{name: value for name, value in (shown | stored.parameters).items() if name in known})
+    estimator._fitted = Fitted(stored)
+    return estimator
+
+
+def _scale_of(stored: model.Model) -> Any:
+    if stored.scale is None:
+        return False
+    own = (stored.scale == stored.spread) | ((stored.scale == 1) & (stored.spread <= 2.0**-23 * abs(stored.mean)))
+    return True if own.all() else stored.scale.copy()
+
+
+@lru_cache(maxsize=256, typed=True)
+def _checked(*values: Any) -> Options:
+    return Options(**dict(zip(_FIXED + _FREE, values, strict=True)))
+
+
+def _seed(random_state: Any) -> int:
+    if random_state is None:
+        return 0
+    if isinstance(random_state, (np.random.RandomState, np.random.Generator)):
+        return int.from_bytes(random_state.bytes(4))
+    if isinstance(random_state, Integral) and int(random_state) >= 0:
+        return int(random_state)
+    raise ValueError(
+        f"random_state must be None, an integer of 0 or more, a RandomState or a Generator, not {random_state!r}."
+    )
+
+
+def _continued(rows: Accumulator, options: Options) -> Accumulator:
+    if options is rows.options:
+        return rows
+    for name in _FIXED:
+        was, now = getattr(rows.options, name), getattr(options, name)
+        if not np.array_equal(was, now):
+            raise ValueError(
+                f"{name.replace('solver', 'svd_solver')} has changed from {was!r} to {now!r} between calls to "
+                "partial_fit. Set it back, or start again with a new estimator."
+            )
+    return replace(rows, options=options)
+
+
+def _check_width(estimator: PCA, X: Any, features: int) -> None:
+    shape = getattr(X, "shape", ())
+    if len(shape) == 2 and shape[1] != features and not hasattr(type(X), "matrix"):
+        raise ValueError(
+            f"X has {shape[1]} features, but {type(estimator).__name__} is expecting {features} features as input. "
+            "Give every chunk the same columns."
+        )

@@ -1,6 +1,6 @@
 """A fitted PCA: a few host arrays, from which all else is derived."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -46,6 +46,18 @@ class Model:
     tol: float
     feature_names: tuple[str, ...] | None
     report: Report
+    parameters: dict[str, Any] = field(default_factory=dict)  # an estimator's other settings, as JSON values
+
+    def __post_init__(self) -> None:
+        # Kernels keep copies, so a later write would reach some results and not others.
+        for array in (self.axes, self.deviations, self.live, self.discarded, self.mean, self.spread):
+            array.setflags(False)
+        if self.scale is not None:
+            self.scale.setflags(False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     @property
     def n_components(self) -> int:
@@ -59,6 +71,10 @@ class Model:
     def centre(self) -> Array:
         """The point that the axes pass through."""
         return self.mean if self.center else np.zeros_like(self.mean)
+
+    @property
+    def divisors(self) -> Array:
+        return np.ones_like(self.mean) if self.scale is None else self.scale
 
     @property
     def variances(self) -> Array:
@@ -81,9 +97,19 @@ class Model:
         return float(self.discarded[0]) / max(self.n_features - self.n_components, 1)
 
     @property
+    def loadings(self) -> Array:
+        """(d, k): each axis times its deviation."""
+        return self.axes.T * self.deviations
+
+    @property
     def gain(self) -> Array:
         """What whitening multiplies each score by."""
         return rules.whitening_gain(np, self.deviations, self.live, self.whiten_epsilon)
+
+    def whitening_matrix(self) -> Array:
+        """W such that `(X - centre) @ W.T` is white: (d, d) for ZCA, else (k, d)."""
+        matrix = self.axes * self.gain[:, None]
+        return (self.axes.T @ matrix if self.whiten == "zca" else matrix) / self.divisors
 
     @cached_property
     def suits_float32(self) -> bool:

@@ -1,0 +1,131 @@
+"""How well new rows agree with a model. Each kernel is run by `mapping.apply` or `mapping.in_order`."""
+
+import numpy as np
+
+from gpupca.backends.base import Array, Backend
+from gpupca.engine.kernels import Arithmetic, Kernel, Projection
+from gpupca.model import Model, gaussian, rules
+from gpupca.sources.dtypes import F64
+from gpupca.sources.sparse import is_sparse, with_values
+
+
+class _Diagnostic(Kernel):
+    """Splits each prepared row into its scores and a residual at right angles to the axes."""
+
+    def __init__(self, model: Model, backend: Backend, arithmetic: Arithmetic) -> None:
+        if arithmetic.sparse or not self.suits_float32(model):
+            arithmetic = arithmetic._replace(dtype=F64)
+        self.backend, self.dtype = backend, arithmetic.dtype
+        self._projection = projection = Projection(model, backend, arithmetic)
+        self._gain = backend.asarray(rules.whitening_gain(np, model.deviations, model.live, 0.0), self.dtype)
+        self._complete = model.n_components == model.n_features
+        if arithmetic.sparse:
+            self._overlaps = backend.matmul(projection.axes, projection.axes.T)
+
+    @staticmethod
+    def widths(model: Model) -> tuple[int, int]:
+        return model.n_features, 1
+
+    @staticmethod
+    def suits_float32(model: Model) -> bool:
+        """The residual is a difference, which float32 loses when the axes hold nearly everything."""
+        total = model.total_variance
+        left = total if model.n_components == model.n_features else model.discarded[0]
+        in_range = left > 1e-25 and total < 1e25 and model.live.all()
+        return bool(in_range and model.suits_float32 and rules.float32_suffices(total**0.5, left**0.5, model.tol))
+
+    def split(self, raw: Array) -> tuple[Array, Array]:
+        block = self._projection.preparer.plain(raw)
+        return block, self._projection.project(block)
+
+    def t2(self, scores: Array) -> Array:
+        return self.squared_norms(scores * self._gain)
+
+    def q(self, block: Array, scores: Array) -> Array:
+        if self._complete:
+            return 0 * abs(scores[:, 0])  # NaN stays NaN.
+        if is_sparse(block):
+            return self._sparse_q(block, scores)
+        return self.squared_norms(self.residual(block, scores))
+
+    def residual(self, block: Array, scores: Array) -> Array:
+        """Of a dense block, with the opposite sign."""
+        residual = self.backend.matmul(scores, self._projection.axes)
+        residual -= block
+        residual += self._projection.offset
+        return residual
+
+    def _sparse_q(self, block: Array, scores: Array) -> Array:
+        """The square expanded, since the residual itself is dense. Stored axes are not exactly orthonormal."""
+        xp, matmul, offset = self.backend.xp, self.backend.matmul, self._projection.offset[:, None]
+        if not block.has_canonical_format:  # Duplicate entries must be added before they are squared.
+            block = block.copy()
+            block.sum_duplicates()
+        whole = matmul(with_values(block, block.data**2), xp.ones(offset.shape)) - 2 * matmul(block, offset)
+        held = (scores * (2 * scores - matmul(scores, self._overlaps))).sum(axis=1)
+        return abs(whole[:, 0] + (offset**2).sum() - held)
+
+    def squared_norms(self, rows: Array) -> Array:
+        return self.backend.squares(rows.T)
+
+
+class HotellingT2(_Diagnostic):
+    """The sum of the squared scores, each over its variance."""
+
+    @staticmethod
+    def suits_float32(model: Model) -> bool:
+        return model.suits_float32
+
+    def __call__(self, raw: Array) -> Array:
+        return self.t2(self.split(raw)[1])[:, None]
+
+
+class SquaredResidual(_Diagnostic):
+    """Q: the squared distance from the row to its reconstruction, once both are scaled."""
+
+    def __call__(self, raw: Array) -> Array:
+        return self.q(*self.split(raw))[:, None]
+
+
+class Monitor(_Diagnostic):
+    """T² and Q, side by side."""
+
+    @staticmethod
+    def widths(model: Model) -> tuple[int, int]:
+        return model.n_features, 2
+
+    def __call__(self, raw: Array) -> Array:
+        block, scores = self.split(raw)
+        return self.backend.xp.stack([self.t2(scores), self.q(block, scores)], axis=1)
+
+
+class LogLikelihood(_Diagnostic):
+    def __init__(self, model: Model, backend: Backend, arithmetic: Arithmetic) -> None:
+        super().__init__(model, backend, arithmetic)
+        deviations, self._noise, self._peak = gaussian.density(model)
+        self._gain = backend.asarray(1 / deviations, self.dtype)
+
+    def __call__(self, raw: Array) -> Array:
+        block, scores = self.split(raw)
+        return (self._peak - (self.t2(scores) + self.q(block, scores) / self._noise**2) / 2)[:, None]
+
+
+class _Contributions(_Diagnostic):
+    @staticmethod
+    def widths(model: Model) -> tuple[int, int]:
+        return model.n_features, model.n_features
+
+
+class T2Contributions(_Contributions):
+    """The squares of the ZCA-whitened row, which add up to T²."""
+
+    def __call__(self, raw: Array) -> Array:
+        return self.backend.matmul(self.split(raw)[1] * self._gain, self._projection.axes) ** 2
+
+
+class QContributions(_Contributions):
+    """The squares of the residual, which add up to Q."""
+
+    def __call__(self, raw: Array) -> Array:
+        residual = self.residual(*self.split(self._projection.preparer.dense(raw)))
+        return 0 * abs(residual) if self._complete else residual**2

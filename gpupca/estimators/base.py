@@ -1,0 +1,198 @@
+"""All that a fitted estimator offers, thin over the engine and the model."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, OneToOneFeatureMixin, TransformerMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.metadata_routing import UNUSED
+from sklearn.utils.validation import validate_data
+
+from gpupca import engine
+from gpupca.backends.base import Array
+from gpupca.engine import diagnostics
+from gpupca.engine.kernels import Kernel
+from gpupca.engine.mapping import apply
+from gpupca.estimators.fitted import Attribute, Fitted
+from gpupca.model import Model, gaussian, output
+from gpupca.model.importance import Importance
+from gpupca.model.limits import ControlLimits, control_limits
+from gpupca.sources.dtypes import F64
+from gpupca.sources.frame import library_of
+from gpupca.sources.sparse import is_sparse
+
+
+@lru_cache(maxsize=64, typed=True)
+def _running(device: str, memory: int | str | None, progress: bool) -> engine.Options:
+    return engine.Options(device=device, memory=memory, progress=progress)
+
+
+def _typed(model: Model, values: Array, yardstick: Array | None = None) -> Array:
+    return output.typed(values, model.dtype, model.tol, yardstick)
+
+
+def _matrix(model: Model, matrix: Array) -> Array:
+    return output.typed_matrix(matrix, model.dtype, model.tol)
+
+
+def _feature_names(fit: Fitted) -> Array:
+    if fit.names is None:
+        raise AttributeError("feature_names_in_ exists only after a fit on columns that have names.")
+    return np.array(fit.names, object)
+
+
+def _scale(fit: Fitted) -> Array | None:
+    return None if fit.model.scale is None else _typed(fit.model, fit.model.scale)
+
+
+class _Framed(TransformerMixin):
+    """scikit-learn wraps these two methods, so that they follow `set_output`."""
+
+    def transform(self, X: Any) -> Any:
+        return self._transform(X, None)
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """`fit`, then `transform`. It also takes an iterator, which can be read only once."""
+        return self._fit_transform(X, sample_weight)
+
+
+# Its own `transform` is left unwrapped, since `out` must come back as it is.
+class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wrap_output_keys=None):
+    __metadata_request__transform: ClassVar = {"out": UNUSED}
+    __metadata_request__inverse_transform: ClassVar = {"out": UNUSED}
+
+    _fitted: Fitted | None = None
+
+    components_ = Attribute(lambda fit: _matrix(fit.model, fit.model.axes))
+    explained_variance_ = Attribute(lambda fit: _typed(fit.model, fit.model.variances))
+    explained_variance_ratio_ = Attribute(lambda fit: _typed(fit.model, fit.model.ratios))
+    singular_values_ = Attribute(lambda fit: _typed(fit.model, fit.model.singular_values))
+    noise_variance_ = Attribute(lambda fit: _typed(fit.model, fit.model.noise_variance)[()])
+    mean_ = Attribute(lambda fit: _typed(fit.model, fit.model.centre, fit.model.spread))
+    scale_ = Attribute(_scale)
+    loadings_ = Attribute(lambda fit: _matrix(fit.model, fit.model.loadings))
+    n_components_ = Attribute(lambda fit: fit.model.n_components)
+    n_samples_ = Attribute(lambda fit: fit.count)
+    n_features_in_ = Attribute(lambda fit: fit.n_features)
+    feature_names_in_ = Attribute(_feature_names)
+    report_ = Attribute(lambda fit: fit.model.report)
+
+    @property
+    def model_(self) -> Model:
+        """The frozen result, from which every attribute is derived."""
+        return self._require_fit().whitened(self.whiten, self.whiten_epsilon)
+
+    def transform(self, X: Any, out: Any = None) -> Any:
+        """Scores, (n, k), or (n, d) with ZCA. Given `out`, an array or a .npy path, it fills and returns that."""
+        return super().transform(X) if out is None else self._transform(X, out)
+
+    def inverse_transform(self, X: Any, out: Any = None) -> Any:
+        """Rows in the data's units, (n, d), from scores. Whitening is undone."""
+        return engine.inverse_transform(self.model_, X, self._running(), out)
+
+    def score_samples(self, X: Any) -> Any:
+        """Each row's log-likelihood under probabilistic PCA, (n,)."""
+        return self._diagnose(diagnostics.LogLikelihood, X)[:, 0]
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean log-likelihood of the rows, without those that missing="drop" leaves out."""
+        samples = self.score_samples(X)
+        return float((samples[samples == samples] if self.model_.missing == "drop" else samples).mean())
+
+    def hotelling_t2(self, X: Any) -> Any:
+        """Each row's T², (n,): its squared Mahalanobis distance along the components."""
+        return self._diagnose(diagnostics.HotellingT2, X)[:, 0]
+
+    def squared_residual(self, X: Any) -> Any:
+        """Each row's Q, (n,): its squared distance from the components' span, after scaling."""
+        return self._diagnose(diagnostics.SquaredResidual, X)[:, 0]
+
+    def t2_contributions(self, X: Any, out: Any = None) -> Any:
+        """Each feature's part in T², (n, d). A row's parts are not negative, and add up to its T²."""
+        return self._diagnose(diagnostics.T2Contributions, X, out)
+
+    def q_contributions(self, X: Any, out: Any = None) -> Any:
+        """Each feature's part in Q, (n, d): the squares of the residual."""
+        return self._diagnose(diagnostics.QContributions, X, out)
+
+    def control_limits(self, level: float = 0.99) -> ControlLimits:
+        """The limits `(t2, q)`, each of which a share `level` of new Gaussian rows stay within."""
+        return control_limits(self.model_, level)
+
+    def get_covariance(self) -> Array:
+        """The covariance that the model gives the data, (d, d), in the data's units."""
+        return _matrix(self.model_, gaussian.covariance(self._with_room()))
+
+    def get_precision(self) -> Array:
+        """The inverse of `get_covariance()`, over the directions that have any variance."""
+        return _matrix(self.model_, gaussian.precision(self._with_room()))
+
+    def get_whitening_matrix(self) -> Array:
+        """W such that `(X - mean_) @ W.T` is white: (d, d) with whiten="zca", else (k, d)."""
+        model = self._with_room() if self.model_.whiten == "zca" else self.model_
+        return _matrix(model, model.whitening_matrix())
+
+    def summary(self) -> Importance:
+        """Each component's deviation, variance and share. It prints as a table."""
+        return Importance.of(self.model_)
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """pca0, pca1, ...; or the features' own names with ZCA, which keeps their axes."""
+        if self.model_.whiten == "zca":
+            return OneToOneFeatureMixin.get_feature_names_out(self, input_features).copy()
+        return super().get_feature_names_out(input_features)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_components_
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._fitted is not None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.input_tags.sparse, tags.input_tags.allow_nan = True, self.missing != "raise"
+        return tags
+
+    def _require_fit(self) -> Fitted:
+        if self._fitted is None:
+            raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call fit first.")
+        return self._fitted
+
+    def _running(self) -> engine.Options:
+        return _running(self.device, self.memory, self.progress)
+
+    def _transform(self, X: Any, out: Any) -> Any:
+        model = self.model_
+        self._check_names(X, model.feature_names)
+        return engine.transform(model, X, self._running(), out)
+
+    def _diagnose(self, kind: type[Kernel], X: Any, out: Any = None) -> Any:
+        model = self.model_
+        self._check_names(X, model.feature_names)
+        if model.dtype != F64 and not 1e-25 < model.total_variance < 1e25:  # Squares would leave float32's range.
+            model = replace(model, dtype=F64)
+        return apply(kind, model, X, self._running(), out)
+
+    def _check_names(self, X: Any, names: tuple[str, ...] | None) -> None:
+        """scikit-learn's warnings and errors, for what it would take. The engine checks files and streams."""
+        if names is None and type(X) is np.ndarray:
+            return
+        if library_of(X) or (names is not None and _is_bare(X)):
+            validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
+
+    def _with_room(self) -> Model:
+        """The model, if a d x d matrix fits in memory."""
+        mend = "Use its factors: components_, explained_variance_ and noise_variance_."
+        output.require_square(self.n_features_in_, 2, mend)
+        return self.model_
+
+
+def _is_bare(X: Any) -> bool:
+    """Whether it is a matrix in memory, which has no place for names."""
+    if isinstance(X, (list, tuple)):
+        return bool(X) and isinstance(X[0], (list, tuple))
+    return isinstance(X, np.ndarray) or is_sparse(X)

@@ -1,0 +1,43 @@
+"""PCA and whitening of image patches."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpupca import engine
+from gpupca.backends.base import Array
+from gpupca.engine.inputs import open_source
+from gpupca.matlab.decomposition import on_host
+from gpupca.model import rules
+from gpupca.model.output import require_square, typed, typed_matrix
+from gpupca.sources.dtypes import F64, result_dtype
+
+
+class Newpca(NamedTuple):
+    Y: Array  # (d, n), E.T @ X once each sample's mean is removed
+    V: Array  # (d, d), the whitening matrix, with a row of zeros for each null component
+    E: Array  # (d, d), eigenvectors as columns
+    D: Array  # (d, d), eigenvalues on the diagonal, falling
+
+
+def newpca(X: Any, *, device: str = "auto", memory: int | str | None = None) -> Newpca:
+    """Samples are the columns of X, (d, n). Each loses its own mean, and the features are not centred."""
+    source = open_source(X)
+    d, n = source.shape
+    if d < 2:
+        raise ValueError(f"X has {d} row(s), but each column is a sample and must have 2 values or more. Pass X.T.")
+    require_square(d, 6, "Samples are the columns of X: should it be X.T?")
+    stored = on_host(source)
+    patches = np.empty_like(stored, result_dtype(source.dtype))
+    np.subtract(stored, stored.mean(axis=0, dtype=F64), out=patches, casting="same_kind")
+    patches -= patches.mean(axis=0)  # A large mean leaves its rounding behind.
+    # The last component is known to be null, so no arithmetic is spent on finding that out.
+    options = engine.Options(min(d - 1, n), center=False, device=device, memory=memory)
+    model = engine.fit(patches.T, options)
+    rest = rules.null_axes(np, model.axes, d - model.n_components)
+    axes = np.vstack([model.axes, rest * rules.signs(np, rest)])
+    variances, gain = (np.pad(values, (0, len(rest))) for values in (model.variances, model.gain))
+    scores = np.zeros((n, d), model.dtype)
+    engine.transform(model, patches.T, options, scores[:, : model.n_components])
+    V, E = (typed_matrix(matrix, model.dtype, model.tol) for matrix in (gain[:, None] * axes, axes.T))
+    return Newpca(scores.T, V, E, np.diag(typed(variances, model.dtype, model.tol)))

@@ -1,0 +1,51 @@
+"""The model as a Gaussian (probabilistic PCA): its axes' variances, and one variance for all other directions."""
+
+import math
+
+import numpy as np
+
+from gpupca.backends.base import Array
+from gpupca.model import rules
+from gpupca.model.result import Model
+
+_RESOLUTION = 1e-14  # The variance left out is a difference, known to this share of the total.
+
+
+def least_variance(model: Model) -> float:
+    """The variance in one direction that rounding could give on its own."""
+    size = np.linalg.norm(np.hypot(model.spread, model.mean) / model.divisors) / model.n_features**0.5
+    null = rules.null_level(np, np.zeros(1), size, model.dtype, model.count, model.n_features)[0]
+    return float(max(null**2, _RESOLUTION * model.total_variance / model.n_features)) or 1.0
+
+
+def density(model: Model) -> tuple[Array, float, float]:
+    """The deviation along each axis and across them, and the log-density at the centre, in the data's units.
+
+    A direction with no variance gets the least that can be told from none. So a row that leaves the span of the
+    training rows is very unlikely, yet its score is finite and can be compared with others.
+    """
+    noise = max(model.noise_variance, least_variance(model)) ** 0.5
+    deviations = np.where(model.live, model.deviations, noise)
+    volume = np.log(deviations).sum() + (model.n_features - model.n_components) * math.log(noise)
+    volume += np.log(model.divisors).sum()
+    return deviations, noise, -float(volume) - model.n_features / 2 * math.log(2 * math.pi)
+
+
+def covariance(model: Model) -> Array:
+    """(d, d), in the data's units."""
+    return _matrix(model, model.variances, model.noise_variance, model.divisors)
+
+
+def precision(model: Model) -> Array:
+    """The inverse of `covariance` over the directions that have any variance."""
+    noise = model.noise_variance
+    across = 1 / noise if noise > least_variance(model) else 0.0
+    along = rules.whitening_gain(np, model.deviations, model.live, 0.0) ** 2
+    return _matrix(model, along, across, 1 / model.divisors)
+
+
+def _matrix(model: Model, along: Array, across: float, units: Array) -> Array:
+    axes = model.axes * units
+    matrix = (axes.T * (along - across)) @ axes
+    matrix.flat[:: len(matrix) + 1] += across * units**2
+    return matrix

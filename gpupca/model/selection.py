@@ -1,0 +1,64 @@
+"""Choose fewer components of a model that is already fitted."""
+
+import math
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends.base import Array
+from gpupca.model import rules
+from gpupca.model.result import Model
+
+
+def reduced(model: Model, wanted: Any) -> Model:
+    """The model with a count of components, a fraction of the variance, or as many as "mle" finds."""
+    has = model.n_components
+    if wanted == "mle":
+        if has < model.n_features:
+            raise ValueError(
+                f'"mle" needs all {model.n_features} components, but the model has {has}. '
+                'Fit again with n_components="mle".'
+            )
+        return model.keep(most_likely_count(model))
+    if isinstance(wanted, Integral):
+        count = int(wanted)
+    else:
+        count = int(rules.count_for_share(model.variances, model.total_variance, wanted))
+    if count > has:
+        raise ValueError(
+            f"The model has {has} components, which hold {model.ratios.sum():.6g} of the variance, so it cannot "
+            f"give n_components={wanted}. Fit again with more."
+        )
+    return model.keep(count)
+
+
+def most_likely_count(model: Model) -> int:
+    """Minka's rule ("Automatic choice of dimensionality for PCA", 2000), from a model with all its components."""
+    rank = int(model.live.sum())
+    if rank < model.n_features or rank == 1:  # With no noise left, the likelihood has no bound.
+        return max(rank, 1)
+    return 1 + int(log_evidence(model.ratios, model.count).argmax())
+
+
+def log_evidence(variances: Array, n: float) -> Array:
+    """Laplace's approximation to the log-probability of the data, for each count from 1 to d - 1."""
+    d = len(variances)
+    tails = np.cumsum(variances[::-1])[::-1]
+    evidence, prior, signal, curvature = np.empty(d - 1), 0.0, 0.0, 0.0
+    for k in range(1, d):
+        last, noise, rest = variances[k - 1], tails[k] / (d - k), d - k
+        prior += math.lgamma((rest + 1) / 2) - math.log(math.pi) * (rest + 1) / 2 - math.log(2)
+        signal += math.log(last)
+        # Of the Hessian's terms, only those that pair a component with the noise change with k.
+        curvature += _log_gaps(last, variances[k:]) + _log_gaps(1 / last, 1 / variances[: k - 1])
+        angles = d * k - k * (k + 1) / 2
+        hessian = curvature + rest * _log_gaps(1 / noise, 1 / variances[:k])
+        fit = -n / 2 * (signal + rest * math.log(noise))
+        evidence[k - 1] = prior + fit + (angles + k) / 2 * math.log(2 * math.pi / n) - hessian / 2
+    return evidence
+
+
+def _log_gaps(larger: float, smaller: Array) -> float:
+    """Equal variances are taken to differ by their rounding."""
+    return float(np.log(np.maximum(larger - smaller, 2.0**-52 * larger)).sum())

@@ -1,0 +1,135 @@
+"""pandas and polars data frames, and Arrow tables, read where their columns lie.
+
+A library that has not been imported cannot have made the input, so none is imported to find out.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpupca.backends.base import Array
+from gpupca.sources.array import DISK_RUN, ArraySource, check_matrix, contiguous_grain
+from gpupca.sources.base import Source
+from gpupca.sources.dtypes import F64, check_real, is_whole
+
+_FRAMES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("polars", "LazyFrame"), ("pyarrow", "Table"))
+
+
+class Column(NamedTuple):
+    dtype: np.dtype[Any]
+    read: Callable[[slice], Array]  # some rows, with NaN for each gap
+
+
+class FrameSource(Source):
+    """Columns that are stored apart, and put side by side one block at a time."""
+
+    def __init__(self, columns: Sequence[Column], rows: int) -> None:
+        self._columns, self.shape = columns, (rows, len(columns))
+        self.dtype = np.result_type(*{column.dtype for column in columns})
+        # Each column of each block costs a call, as a seek would.
+        self.grain = contiguous_grain(self.shape, False, DISK_RUN // self.dtype.itemsize)
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        return np.array([column.read(rows) for column in self._columns[columns]], self.dtype).T
+
+
+def library_of(data: Any) -> str | None:
+    """Which library's data frame it is, if it is one."""
+    for library, kind in _FRAMES:
+        if isinstance(data, getattr(sys.modules.get(library), kind, ())):
+            return library
+    return None
+
+
+def open_frame(frame: Any) -> Source:
+    if library_of(frame) == "pyarrow":
+        import pandas
+
+        frame = frame.to_pandas(types_mapper=pandas.ArrowDtype)  # These types share the table's memory.
+    if library_of(frame) == "pandas":
+        source, labels = _from_pandas(frame), frame.columns.tolist()
+    elif isinstance(frame, sys.modules["polars"].LazyFrame):
+        raise TypeError("A polars LazyFrame has no rows yet. Pass frame.collect(), or frame.collect_batches().")
+    else:
+        rows, _ = check_matrix(frame.shape)
+        source, labels = FrameSource([_polars_column(series) for series in frame], rows), frame.columns
+    source.feature_names = _names(labels)
+    return source
+
+
+def _names(labels: list[Any]) -> tuple[str, ...] | None:
+    """scikit-learn's rule: labels are names only if they are all text."""
+    is_text = [isinstance(label, str) for label in labels]
+    if any(is_text) and not all(is_text):
+        kinds = sorted({type(label).__qualname__ for label in labels})
+        raise TypeError(
+            f"Feature names are only supported if all input features have string names, but the columns' labels "
+            f"are {kinds}. Convert them with X.columns = X.columns.astype(str)."
+        )
+    return tuple(map(str, labels)) if all(is_text) else None
+
+
+def _from_pandas(frame: Any) -> Source:
+    rows, _ = check_matrix(frame.shape)
+    head = frame.iloc[:1]
+    row = head.to_numpy()
+    if row.dtype.kind in "biuf" and np.may_share_memory(row, head.to_numpy()):  # One array holds every column.
+        return ArraySource(frame.to_numpy())
+    return FrameSource([_pandas_column(series) for _, series in frame.items()], rows)
+
+
+def _pandas_column(series: Any) -> Column:
+    kind = series.dtype
+    if kind.kind not in "biufc":
+        return _parsed(series.name, kind, series.to_numpy(object, na_value=np.nan))
+    if isinstance(kind, np.dtype):
+        check_real(kind, f"Column {series.name!r}")
+        return _plain(series.to_numpy())
+    stored = np.dtype(getattr(kind, "numpy_dtype", getattr(kind, "subtype", F64)))  # nullable, or sparse
+    values, gaps = series.array, series.hasnans
+    dtype, fill = F64 if gaps and is_whole(stored) else stored, {"na_value": np.nan} if gaps else {}
+    return Column(dtype, lambda rows: values[rows].to_numpy(dtype, **fill))
+
+
+def _polars_column(series: Any) -> Column:
+    polars, kind = sys.modules["polars"], series.dtype
+    if not (kind.is_numeric() or kind == polars.Boolean):
+        return _parsed(series.name, kind, np.fromiter(series, object, len(series)))
+    gaps = series.has_nulls()
+    if kind.is_decimal() or "128" in str(kind) or (gaps and not kind.is_float()):
+        return Column(F64, lambda rows: _slice(series, rows).cast(polars.Float64).to_numpy())
+    if series.n_chunks() == 1 and not gaps and kind != polars.Boolean:
+        return _plain(series.to_numpy())
+    return Column(series.head(0).to_numpy().dtype, lambda rows: _slice(series, rows).to_numpy())
+
+
+def _slice(series: Any, rows: slice) -> Any:
+    return series.slice(rows.start, rows.stop - rows.start)
+
+
+def _plain(values: Array) -> Column:
+    return Column(values.dtype, values.__getitem__)
+
+
+def _parsed(name: Any, kind: Any, objects: Array) -> Column:
+    """Numbers that are stored as objects, text or categories."""
+    try:
+        return _plain(objects.astype(F64))
+    except (TypeError, ValueError) as error:
+        row, _ = first_non_number(objects[:, None])
+        raise ValueError(
+            f"Column {name!r} holds {kind}, not numbers: row {row} is {objects[row]!r:.60}. Drop the column, "
+            "make it the index, or encode it as numbers."
+        ) from error
+
+
+def first_non_number(objects: Array) -> tuple[int, ...]:
+    """Its place in an array that could not be converted to floats."""
+    for place, value in np.ndenumerate(objects):
+        try:
+            float(np.nan if value is None else value)
+        except (TypeError, ValueError):
+            return place
+    return (0,) * objects.ndim
