@@ -88,7 +88,7 @@ def test_small_files_load_no_heavy_library(tmp_path):
     np.save(tmp_path / "a.npy", X)
     table(tmp_path / "a.csv")
     code = (
-        "import sys; from gpupca.formats import scan; scan('a.npy').matrix(); list(scan('a.csv').matrix());"
+        "import sys; from gpupca.formats import scan; scan('a.npy').matrix(); scan('a.csv').matrix();"
         "print(*{'pandas', 'pyarrow', 'h5py', 'zarr', 'scipy'} & set(sys.modules))"
     )
     assert not subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).strip()

@@ -134,6 +134,9 @@ def test_a_stray_word_is_quoted_with_its_place(save, line, word):
         ("a\tb\n1,200\t1\n2,300\t2\n", "may mark decimals or thousands"),
         ("a;b\n1,5;2,5\n1.200;3,5\n4,5;1\n", "'1.200' is not a number.*--decimal"),
         ("a,b\n" + BARE, "2 names for 3 columns"),
+        ("x,7,2\n" + PLAIN.partition("\n")[2], "line 1 .* has 3 cells"),
+        ("a;b;c\n1,5;2,5;1.5e+00\n3,5;1,5;2.5e+00\n", "'1.5e\\+00' is not a number"),
+        ("a,b\n" + "0,1\n" * 5 + "one,2\ntwo,3\n", "line 7, column 1 .*'one'"),
         ("", "it is empty"),
         ("a,b,c\n", "no rows of numbers"),
         (PLAIN.replace("site 3", "Zoë").encode("cp1252"), "--encoding"),
@@ -199,6 +202,11 @@ def test_pandas_defaults(tmp_path):
     assert_array_equal(read(tmp_path / "t.csv"), X)
     pd.read_csv(tmp_path / "t.csv").to_csv(tmp_path / "again.csv")
     assert_array_equal(read(tmp_path / "again.csv"), X)
+
+
+def test_unnamed_row_numbers_are_labels_wherever_they_stand(save):
+    numbered = "".join(f"{line},{row}\n" for row, line in enumerate(BARE.splitlines(), 1))
+    assert_array_equal(read(save('a,b,c,""\n' + numbered)), X)
 
 
 def test_very_wide(tmp_path):

@@ -14,9 +14,10 @@ from gpupca.formats.text.cells import GAPS, Dialect, Row
 
 Floats = np.ndarray[Any, Any]
 
-# Meant as a number, though it cannot be read as one: 1,234.5 or 12% or <0.1 or 1.5D+03 or "2, 3".
+# Meant as a number, though it cannot be read as one: 1,234.5 or 12% or <0.1 or (3) or 1.5D+03.
 DRESSED = re.compile(
-    r"[<>~$€£\u2264\u2265]?\s?[-+\u2212]?[$€£]?(\d{1,3}([,.'\s]\d{3})+|\d+)([.,]\d+)?([dD][-+]\d+)?\s?[%€,;]?"
+    r"[(<>~$€£\u2264\u2265]?\s?[-+\u2212]?[$€£]?"
+    r"(\d{1,3}([,.'\s]\d{3})+|\d+|(?=[.,]\d))([.,]\d+)?([eE][-+]?\d+|[dD][-+]\d+)?\s?[-)%€,;]?"
 )
 
 
@@ -53,18 +54,18 @@ class Head:
         self.width = max(_filled(rows[i].cells) for i in self.body)
 
     def text_columns(self, body: Sequence[int]) -> list[int]:
-        """Those with more different words than numbers. A few words among numbers are mistakes, not labels."""
+        """Those with more words than numbers, in count and in variety. A repeated ND or a typo makes no label."""
         body = [i for i in body if len(self.rows[i].cells) >= self.width]
-        words: dict[int, set[str]] = {}
+        words: dict[int, list[str]] = {}
         for i in body:
             for column in self.words[i]:
-                words.setdefault(column, set()).add(self.rows[i].cells[column])
-        return sorted(
-            column
-            for column, seen in words.items()
-            if column < self.width
-            and len(seen) > len({self.rows[i].cells[column] for i in body if self.figures[i][column]})
-        )
+                words.setdefault(column, []).append(self.rows[i].cells[column])
+
+        def is_text(column: int) -> bool:
+            figures = [self.rows[i].cells[column] for i in body if self.figures[i][column]]
+            return len(words[column]) > len(figures) and len(set(words[column])) > len(set(figures))
+
+        return sorted(column for column in words if column < self.width and is_text(column))
 
     def matrix(self, rows: Sequence[int], columns: Floats) -> Floats:
         return np.array([self.values[i][columns] for i in rows]).reshape(len(rows), len(columns))
@@ -75,13 +76,12 @@ def find_layout(dialect: Dialect, rows: Sequence[Row], comments: Sequence[Row], 
     numeric = np.setdiff1d(np.arange(head.width), head.text_columns(head.body[1:] or head.body))
     used = numeric[np.any([head.figures[i][numeric] for i in head.body], axis=0)]
     first = next((i for i in head.body if 2 * head.figures[i][used].sum() > len(used)), head.body[0])
-    at = None if header is False else _header(head, first, used, header)
+    comment = None if header is False else _commented_header(head, comments, rows[first].line)
+    at = None if header is False else _header(head, first, used, bool(header) and not comment)
     start = at + 1 if at is not None else min(i for i in range(first + 1) if i == first or _is_data(head, i, used))
     if start == len(rows):
         raise Unreadable(f"{head.path} has a header and no rows of numbers.")
-    title = rows[at] if at is not None else None
-    if title is None and header is not False:
-        title = _commented_header(head, comments, rows[start].line)
+    title = comment if at is None else rows[at]
     text = head.text_columns(range(start, len(rows)))
     names = None if title is None else _names(head, title, start, text)
     text += [i for i, name in enumerate(names or ()) if name.lower() in IDENTIFIERS and i not in text]
@@ -100,13 +100,13 @@ def _is_data(head: Head, i: int, used: Floats) -> bool:
     """Whether a row above the first full one has to be read as data, and not passed over as a title."""
     cells = head.rows[i].cells
     if len(cells) != head.length:
-        return not head.words[i]
+        return bool(head.figures[i].sum() > len(head.words[i]))
     return any(cells[column].strip() for column in used.tolist() if column or not head.words[i])
 
 
-def _header(head: Head, first: int, used: Floats, header: bool | None) -> int | None:
+def _header(head: Head, first: int, used: Floats, certain: bool) -> int | None:
     """Which row is the header, if any. `first` is the first row that is mostly numbers."""
-    candidates = [i for i in range(first) if _could_name(head, i, used)]
+    candidates = [i for i in range(first) if _could_name(head, i, used, certain)]
     if len(candidates) > 1 and head.rows[candidates[-2]].line + 1 == head.rows[candidates[-1]].line:
         upper, lower = (head.rows[i] for i in candidates[-2:])
         if len(upper.cells) > 1:
@@ -117,23 +117,25 @@ def _header(head: Head, first: int, used: Floats, header: bool | None) -> int | 
             )
     if candidates:
         return candidates[-1]
-    return first if header or _is_numeric_header(head, first, used) else None
+    return first if certain or _is_numeric_header(head, first, used) else None
 
 
-def _could_name(head: Head, i: int, used: Floats) -> bool:
+def _could_name(head: Head, i: int, used: Floats, certain: bool) -> bool:
     cells = head.rows[i].cells
     short = len(cells) == head.length - 1 == head.width - 1  # R gives the row names no header cell.
     if not short and not (head.width <= len(cells) and _filled(cells) <= head.length):
         return False
     names = [cells[column - short].strip() for column in used.tolist() if column >= short]
     if short:
-        return 2 * sum(map(bool, names)) > len(names)
+        # Numbers that do not rise, as wavelengths do, are rather a sample that has lost a cell.
+        rising = (np.diff(head.values[i][head.figures[i]]) > 0).all()
+        return 2 * sum(map(bool, names)) > len(names) and (certain or rising or not _is_data(head, i, used))
     return 2 * int(np.isin(used, head.words[i]).sum()) > len(names) - sum(name in GAPS - {""} for name in names) > 0
 
 
 def _is_numeric_header(head: Head, first: int, used: Floats) -> bool:
     """Whether a first row of numbers is wavelengths, years or the like. Where that is in doubt, ask."""
-    used = used[~np.isnan(head.values[first][used])]
+    used = used[np.isfinite(head.values[first][used])]
     top, rest = head.values[first][used], head.matrix([i for i in head.body if i > first], used)
     if len(top) < 2 or not len(rest):
         return False
@@ -175,4 +177,12 @@ def _names(head: Head, title: Row, start: int, text: Sequence[int]) -> list[str]
                 f"column does not look like row names. Add the missing name, or say --skip {title.line}."
             )
         names.insert(0, "")
-    return [name or (f"column_{i + 1}" if i else ROW_NAMES) for i, name in enumerate(names)]
+    return [
+        name or (f"column_{i + 1}" if i and not _counts_rows(head, i, start) else ROW_NAMES)
+        for i, name in enumerate(names)
+    ]
+
+
+def _counts_rows(head: Head, column: int, start: int) -> bool:
+    values = head.matrix([i for i in head.body if i >= start], np.array([column])).ravel()
+    return bool(np.array_equal(values - values[:1], np.arange(len(values))))
