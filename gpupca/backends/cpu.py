@@ -1,7 +1,7 @@
 """NumPy on threads."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
@@ -10,25 +10,28 @@ import numpy as np
 from gpupca.backends import lapack
 from gpupca.backends.base import FLOAT32, FLOAT64, Array, Backend, Blocks, Feed, Rung, Sink, Speeds, T, Work
 from gpupca.backends.memory import free_host_memory
-from gpupca.backends.threads import BLAS, in_lanes
+from gpupca.backends.threads import BLAS, IN_LANE, in_lanes, threads_for
 
 _RUN = 256  # terms that a float32 sum takes before it moves to float64
+_SHARED_PRODUCT = 5e7  # multiplications that repay threads
 
 
 class Cpu:
     name = "cpu"
     xp: Any = np
     speeds = Speeds(
-        float32=3.6e11, float64=1.7e11, symmetric=0.5, sparse=2e10, memory=2e10, transfer=np.inf, eigh=1.5e10
+        float32=3.6e11, float64=1.7e11, symmetric=0.5, sparse=5e10, memory=2e10, transfer=np.inf, eigh=1.5e10
     )
-    block_bytes = 2**19
+    block_bytes = 2**21
     largest_order = 32_000  # LAPACK counts its workspace of 2 order**2 in 32 bits.
 
     def lanes(self) -> int:
         return BLAS.cores()
 
-    def active(self) -> AbstractContextManager[object]:
-        return np.errstate(all="ignore")
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with np.errstate(all="ignore"), BLAS.limit(1):
+            yield
 
     def free_memory(self) -> int:
         return free_host_memory()
@@ -48,13 +51,12 @@ class Cpu:
 
     def fold(self, blocks: Blocks, work: Work[T], merge: Callable[[T, T], T]) -> T:
         def run(spans: Iterator[slice]) -> T:
-            with self.active():
-                return work(self, ((span, self.asarray(blocks.read(span))) for span in spans))
+            return work(self, ((span, self.asarray(blocks.read(span))) for span in spans))
 
         lanes = min(blocks.lanes, len(blocks.spans))
-        if lanes == 1:
+        if len(blocks.spans) == 1:
             return run(iter(blocks.spans))
-        with BLAS.shared_by(lanes):
+        with BLAS.limit(max(self.lanes() // lanes, 1)):
             return reduce(merge, in_lanes(blocks.spans, lanes, run))
 
     def map(self, blocks: Blocks, work: Work[Feed], out: Sink) -> None:
@@ -84,16 +86,24 @@ class Cpu:
         return _by_runs(lambda runs: np.einsum("rij,rij->rj", runs, runs), block, _RUN)
 
     def cross(self, block: Array, rung: Rung) -> Array:
-        return block.T @ block
+        rows, order = block.shape
+        suits = order in (range(8, 225) if block.itemsize == 8 else range(24, 129))
+        if suits and rows >= 1024 and block.flags.c_contiguous and BLAS.has_small_kernels:
+            return _cross_by_strips(block)
+        with threads_for(rows * order**2):
+            return block.T @ block
 
     def matmul(self, a: Array, b: Array) -> Array:
-        return a @ b
+        if IN_LANE.get() or hasattr(a, "nnz") or a.size * b.shape[-1] < _SHARED_PRODUCT:
+            return a @ b
+        return _shared_product(a, b, self.lanes())
 
     def eigh(self, matrix: Array, count: int, enough: float = np.inf) -> tuple[Array, Array]:
         return lapack.eigh(matrix, count, enough)
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:
-        _, values, vectors = np.linalg.svd(matrix, full_matrices=False)
+        with threads_for(20 * matrix.size * min(matrix.shape)):
+            _, values, vectors = np.linalg.svd(matrix, full_matrices=False)
         return values, vectors.T
 
     def triangle(self, matrix: Array) -> Array:
@@ -101,6 +111,38 @@ class Cpu:
 
     def cholesky(self, matrix: Array) -> Array:
         return np.linalg.cholesky(matrix, upper=True)
+
+
+def _shared_product(a: Array, b: Array, lanes: int) -> Array:
+    """`a @ b` on our own threads, split along its longest dimension."""
+    (rows, inner), columns = a.shape, b.shape[1]
+    longest = max(rows, inner, columns)
+    spans = [slice(lane * longest // lanes, (lane + 1) * longest // lanes) for lane in range(lanes)]
+    if longest not in (rows, columns):
+        return sum(in_lanes(spans, lanes, lambda share: sum(a[:, span] @ b[span] for span in share)))
+    out = np.empty((rows, columns), a.dtype)
+
+    def fill(share: Iterator[slice]) -> None:
+        for span in share:
+            down, across = (span, slice(None)) if longest == rows else (slice(None), span)
+            np.matmul(a[down], b[:, across], out=out[down, across])
+
+    in_lanes(spans, lanes, fill)
+    return out
+
+
+def _cross_by_strips(block: Array) -> Array:
+    """The lower triangle from stacks of products small enough to go unpacked: up to twice as fast as SYRK."""
+    rows, order = block.shape
+    width = min(32, -(-order // 2))
+    run = min(1 << (10**6 // (width * order)).bit_length() - 1, 512, 2**17 // (order * block.itemsize))
+    runs, rest = block[: rows - rows % run].reshape(-1, run, order), block[rows - rows % run :]
+    lower = np.zeros((order, order), block.dtype)
+    for start in range(0, order, width):
+        stop = start + width + (start == 0)  # One more column keeps NumPy from calling SYRK.
+        lower[start : start + width, :stop] = (runs[..., start : start + width].mT @ runs[..., :stop]).sum(axis=0)
+    product = np.where(np.tri(order, dtype=bool), lower, lower.T)
+    return product + rest.T @ rest if len(rest) else product
 
 
 def _by_column(operation: np.ufunc, block: Array, values: Array, out: Array) -> None:

@@ -1,10 +1,12 @@
 """Lanes of work on threads, with BLAS kept from oversubscribing the cores."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar, copy_context
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -13,53 +15,83 @@ from threadpoolctl import ThreadpoolController
 
 from gpupca.backends.base import T
 
+_SHORT_CALL, _LONG_CALL = 1e6, 5e9  # flops
+
 
 class BlasThreads:
-    """BLAS's thread count is process-wide, so the first fit to come lowers it and the last restores it."""
+    """BLAS's thread counts are process-wide: the lowest that any thread asks for holds, and the last to leave restores.
+
+    After a threaded call, BLAS's workers spin for longer than most of our steps take, and hold the cores that the next
+    step's lanes need. So a fit keeps BLAS to one thread, and lets it loose only on long factorisations.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._users = 0
-        self._limiter: Any = None
-        self._before = 1
+        self._asked: dict[int, int] = {}  # by thread
+        self._before: dict[str, int] = {}  # by library
+        self._scans: dict[bool, list[Any]] = {}
+
+    def _libraries(self) -> list[Any]:
+        has_scipy = "scipy.linalg" in sys.modules  # It brings its own BLAS.
+        if has_scipy not in self._scans:
+            self._scans[has_scipy] = ThreadpoolController().select(user_api="blas").lib_controllers
+        return self._scans[has_scipy]
 
     @cached_property
-    def _blas(self) -> ThreadpoolController:
-        return ThreadpoolController().select(user_api="blas")
+    def has_small_kernels(self) -> bool:
+        """Whether small products skip the packing of their operands, as OpenBLAS's do with AVX-512."""
+        kernels = {getattr(blas, "architecture", None) for blas in self._libraries() if "numpy" in blas.filepath}
+        return bool(kernels & {"SkylakeX", "Cooperlake", "SapphireRapids"})
 
     def cores(self) -> int:
         """BLAS's own count, which follows OMP_NUM_THREADS, joblib and threadpoolctl."""
         with self._lock:
-            return self._before if self._users else self._current()
-
-    def _current(self) -> int:
-        return min((blas.num_threads for blas in self._blas.lib_controllers), default=os.cpu_count() or 1)
+            counts = self._before.values() or [blas.get_num_threads() for blas in self._libraries()]
+            return max(counts, default=os.cpu_count() or 1)
 
     @contextmanager
-    def shared_by(self, lanes: int) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._before = self._current()
-                self._limiter = self._blas.limit(limits=max(self._before // lanes, 1))
-            self._users += 1
+    def limit(self, count: int) -> Iterator[None]:
+        thread = threading.get_ident()
+        outer = self._asked.get(thread)
         try:
+            self._ask(thread, count)
             yield
         finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._limiter.restore_original_limits()
+            self._ask(thread, outer)
+
+    def _ask(self, thread: int, count: int | None) -> None:
+        with self._lock:
+            self._asked.pop(thread, None)
+            if count:
+                self._asked[thread] = count
+            for blas in self._libraries():
+                now = blas.get_num_threads()
+                wanted = min([self._before.setdefault(blas.filepath, now), *self._asked.values()])
+                if wanted != now:
+                    blas.set_num_threads(wanted)
+            if not self._asked:
+                self._before.clear()
 
     def after_fork(self) -> None:
         """The threads that held the limit do not exist in the child."""
-        if self._users:
-            self._limiter.restore_original_limits()
-        self._lock, self._users = threading.Lock(), 0
+        self._lock, self._asked = threading.Lock(), {}
+        if self._before:
+            self._ask(0, None)
 
 
 BLAS = BlasThreads()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=BLAS.after_fork)
+
+
+IN_LANE = ContextVar("in_lane", default=False)  # whether this thread already shares the cores with others
+
+
+def threads_for(flops: float) -> AbstractContextManager[None]:
+    """Let BLAS use every core, if the call is long enough to repay the spinning that follows."""
+    if flops < _SHORT_CALL or IN_LANE.get():
+        return nullcontext()
+    return BLAS.limit(sys.maxsize if flops > _LONG_CALL else 1)
 
 
 def in_lanes(spans: Sequence[slice], lanes: int, run: Callable[[Iterator[slice]], T]) -> list[T]:
@@ -72,6 +104,7 @@ def in_lanes(spans: Sequence[slice], lanes: int, run: Callable[[Iterator[slice]]
 
     def lane(index: int) -> T:
         share = spans[index * len(spans) // lanes : (index + 1) * len(spans) // lanes]
+        IN_LANE.set(lanes > 1)
         try:
             return run(takewhile(lambda span: span is share[0] or not stop.is_set(), share))
         except BaseException:
@@ -80,7 +113,7 @@ def in_lanes(spans: Sequence[slice], lanes: int, run: Callable[[Iterator[slice]]
 
     with ThreadPoolExecutor(max(lanes - 1, 1), thread_name_prefix="gpupca") as pool:
         try:
-            others = [pool.submit(lane, index) for index in range(1, lanes)]
-            return [lane(0), *(other.result() for other in others)]
+            others = [pool.submit(copy_context().run, lane, index) for index in range(1, lanes)]
+            return [copy_context().run(lane, 0), *(other.result() for other in others)]
         finally:
             stop.set()

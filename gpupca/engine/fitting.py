@@ -9,6 +9,7 @@ from gpupca.engine.mapping import transform
 from gpupca.engine.options import Options
 from gpupca.engine.planning import make_plan
 from gpupca.engine.request import Size, request_for
+from gpupca.engine.small import fit_at_once
 from gpupca.engine.streams import Accumulator
 from gpupca.model import Model
 from gpupca.model.selection import reduced
@@ -16,6 +17,8 @@ from gpupca.sources.base import Source, Stream
 
 
 def fit(data: Any, options: Options, weights: Any = None) -> Model:
+    if weights is None and (small := fit_at_once(data, options)):
+        return _chosen(small, options)
     matrix = open_matrix(data)
     if isinstance(matrix, Stream):
         return solve(Accumulator(options).add(matrix, weights))

@@ -31,6 +31,10 @@ class Kernel(ABC):
     def widths(model: Model) -> tuple[int, int]:
         """Columns in and out."""
 
+    @staticmethod
+    def suits_float32(model: Model) -> bool:
+        return model.suits_float32
+
     @abstractmethod
     def __call__(self, raw: Array) -> Array:
         """One row of results for each row. A non-finite value in a row must give one in its results."""

@@ -105,9 +105,7 @@ class _Climb:
 
     def run(self) -> Model:
         attempts = (partial(self._attempt, step) for step in self._steps(self.request.wanted))
-        answer, step = first_to_succeed(
-            attempts, "Ask for fewer components, allow more memory, or give a larger tol."
-        )
+        answer, step = first_to_succeed(attempts, "Ask for fewer components, allow more memory, or give a larger tol.")
         seconds = perf_counter() - self.started
         report = Report(
             step.route.solver,
@@ -118,9 +116,7 @@ class _Climb:
             seconds,
         )
         names = self.source.feature_names
-        return make_model(
-            answer, self.view.moments, self.options, None if names is None else tuple(names), report
-        )
+        return make_model(answer, self.view.moments, self.options, None if names is None else tuple(names), report)
 
     def _attempt(self, step: Step) -> tuple[Answer, Step]:
         if step.route != self.route:
@@ -151,12 +147,8 @@ class _Climb:
             for rung in rungs:
                 yield Step(route, rung, partial(covariance.solve, rung=rung, wanted=wanted))
         # Last come the two ways that square nothing, the planned or the quicker one first.
-        exact = {
-            other.solver: other for other in reversed((route, *others)) if other.solver in ("full", "krylov")
-        }
-        for other in sorted(
-            exact.values(), key=lambda other: other.seconds * (3 if other.block else other != route)
-        ):
+        exact = {other.solver: other for other in reversed((route, *others)) if other.solver in ("full", "krylov")}
+        for other in sorted(exact.values(), key=lambda other: other.seconds * (3 if other.block else other != route)):
             if other.solver == "full":
                 yield Step(other, FLOAT64, partial(qr.solve, wanted=wanted))
             elif not self.iteration_is_slow:
@@ -165,9 +157,5 @@ class _Climb:
 
     def _limits(self, route: Route, direct: Route | None) -> Limits:
         """The iteration may take as long as the direct solver that waits behind it."""
-        steps = (
-            _MOST_PASSES if direct is None else int(route.passes * max(direct.seconds / route.seconds, 1.5))
-        )
-        return Limits(
-            route.block, route.capacity, min(steps, _MOST_PASSES), direct is not None, self.options.seed
-        )
+        steps = _MOST_PASSES if direct is None else int(route.passes * max(direct.seconds / route.seconds, 1.5))
+        return Limits(route.block, route.capacity, min(steps, _MOST_PASSES), direct is not None, self.options.seed)

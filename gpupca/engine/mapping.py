@@ -97,12 +97,8 @@ def _at_once(kind: type[Kernel], model: Model, data: Any, options: Options) -> A
     ):
         return None
     with np.errstate(all="ignore"):
-        results = kernels_of(kind, model, arithmetic_for(model, data.dtype, False))(CPU)(data)
-        return (
-            results.astype(output_dtype(model, data.dtype), copy=False)
-            if math.isfinite(results.sum())
-            else None
-        )
+        results = kernels_of(kind, model, arithmetic_for(kind, model, data.dtype, False))(CPU)(data)
+        return results.astype(output_dtype(model, data.dtype), copy=False) if math.isfinite(results.sum()) else None
 
 
 def _open(kind: type[Kernel], model: Model, data: Any) -> Source | Stream:
@@ -115,14 +111,8 @@ def _open(kind: type[Kernel], model: Model, data: Any) -> Source | Stream:
 def _check_columns(kind: type[Kernel], model: Model, source: Source) -> None:
     has, takes = source.shape[1], kind.widths(model)[0]
     if has != takes:
-        mend = (
-            "the columns of the fit, with samples in rows"
-            if kind.takes_features
-            else "scores from this model"
-        )
-        raise ValueError(
-            f"X has {has} features, but PCA is expecting {takes} features as input. Give it {mend}."
-        )
+        mend = "the columns of the fit, with samples in rows" if kind.takes_features else "scores from this model"
+        raise ValueError(f"X has {has} features, but PCA is expecting {takes} features as input. Give it {mend}.")
     names, fitted = source.feature_names, model.feature_names
     if kind.takes_features and names is not None and fitted is not None and tuple(names) != fitted:
         at = next(index for index, name in enumerate(names) if name != fitted[index])
@@ -151,12 +141,7 @@ def _checked_target(out: Any, rows: int | None, width: int) -> Any:
     target = foreign.unwrap(out)
     target = out if target is None else target
     shape = tuple(getattr(target, "shape", ()))
-    if (
-        len(shape) != 2
-        or shape[1] != width
-        or rows not in (None, shape[0])
-        or np.dtype(target.dtype).kind != "f"
-    ):
+    if len(shape) != 2 or shape[1] != width or rows not in (None, shape[0]) or np.dtype(target.dtype).kind != "f":
         wanted = f"({'rows' if rows is None else rows}, {width})"
         raise ValueError(
             f"out must be a path or a float array of shape {wanted}, not {getattr(target, 'dtype', type(out).__name__)} {shape}."
@@ -166,16 +151,9 @@ def _checked_target(out: Any, rows: int | None, width: int) -> Any:
 
 def _file_sink(path: Path, data: Any, width: int, dtype: np.dtype[Any]) -> AbstractContextManager[Any]:
     if path.suffix.lower() != ".npy":
-        raise ValueError(
-            f"out must be a .npy file, not {path}. The command line also writes .csv and .parquet."
-        )
+        raise ValueError(f"out must be a .npy file, not {path}. The command line also writes .csv and .parquet.")
     parts = data if isinstance(data, (list, tuple)) else getattr(data, "paths", [data])
     for part in (getattr(part, "filename", part) for part in parts):
-        if (
-            isinstance(part, (str, os.PathLike))
-            and path.exists()
-            and Path(part).exists()
-            and path.samefile(part)
-        ):
+        if isinstance(part, (str, os.PathLike)) and path.exists() and Path(part).exists() and path.samefile(part):
             raise ValueError(f"out is {path}, which is the input. Give another name.")
     return npy_sink(path, width, dtype)

@@ -36,17 +36,13 @@ class Options:
     def __post_init__(self) -> None:
         k, whiten, tol = self.n_components, self.whiten, self.tol
         if k is not None and not (isinstance(k, str) and k == "mle"):
-            counts = isinstance(k, (int, Integral)) and not isinstance(k, _FLAGS) and k >= 1
+            counts = isinstance(k, (int, Integral)) and not isinstance(k, _FLAGS) and int(k) >= 1
             _require(counts or (isinstance(k, Real) and 0 < float(k) < 1), "n_components", k,
                      'a count of 1 or more, a fraction between 0 and 1, "mle" or None')  # fmt: skip
         _require(isinstance(self.center, _FLAGS), "center", self.center, "True or False")
         _require(isinstance(whiten, _FLAGS) or whiten == "zca", "whiten", whiten, 'True, False or "zca"')
-        _require(
-            _within(self.whiten_epsilon, 0, math.inf), "whiten_epsilon", self.whiten_epsilon, "0 or more"
-        )
-        _require(
-            self.missing in ("raise", "drop", "mean"), "missing", self.missing, '"raise", "drop" or "mean"'
-        )
+        _require(_within(self.whiten_epsilon, 0, math.inf), "whiten_epsilon", self.whiten_epsilon, "0 or more")
+        _require(self.missing in ("raise", "drop", "mean"), "missing", self.missing, '"raise", "drop" or "mean"')
         _require(self.solver in tuple(SOLVERS), "svd_solver", self.solver, f"one of {', '.join(SOLVERS)}")
         _require(tol is None or _within(tol, 0, 1), "tol", tol, "None, or a number from 0 up to 1")
         _require(self.threads is None or self.threads >= 1, "threads", self.threads, "1 or more")
@@ -90,9 +86,7 @@ def parse_bytes(size: Any) -> int:
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         power = " kmgt".index((match[2] or " ").lower())
         amount = float(match[1]) * (1024 if match[3] else 1000) ** power
-    _require(
-        _within(amount, 1, math.inf), "memory", size, 'a number of bytes, or a size such as "2GB" or "512MiB"'
-    )
+    _require(_within(amount, 1, math.inf), "memory", size, 'a number of bytes, or a size such as "2GB" or "512MiB"')
     return int(amount)
 
 

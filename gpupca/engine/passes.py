@@ -16,7 +16,7 @@ from gpupca.engine.options import Options
 from gpupca.engine.planning import budget, choose_backend, refusal
 from gpupca.engine.progress import Progress
 from gpupca.errors import PrecisionError
-from gpupca.model import Model
+from gpupca.model import Model, rules
 from gpupca.solvers.plan import Layout, Machine, Needs, cut_to_fit, reading_seconds
 from gpupca.sources.array import ArraySource
 from gpupca.sources.base import COLUMNS, ROWS, Cut, Source
@@ -31,8 +31,12 @@ def output_dtype(model: Model, stored: np.dtype[Any]) -> np.dtype[Any]:
     return model.dtype if result_dtype(stored) == F32 else F64
 
 
-def arithmetic_for(model: Model, stored: np.dtype[Any], sparse: bool) -> Arithmetic:
-    return Arithmetic(stored, sparse, F32 if is_narrow(stored) and model.suits_float32 else F64)
+def arithmetic_for(kind: type[Kernel], model: Model, stored: np.dtype[Any], sparse: bool) -> Arithmetic:
+    narrow = is_narrow(stored) and kind.suits_float32(model)
+    if narrow and sparse:  # Their products are long, plain sums, with the mean still in them.
+        size = np.linalg.norm(np.hypot(model.mean, model.spread) / (1 if model.scale is None else model.scale))
+        narrow = bool(rules.float32_suffices(size / 2, model.deviations[model.live], model.tol).all())
+    return Arithmetic(stored, sparse, F32 if narrow else F64)
 
 
 def kernels_of(kind: type[Kernel], model: Model, arithmetic: Arithmetic) -> Callable[[Backend], Kernel]:
@@ -53,7 +57,7 @@ class Pass:
     def __init__(self, kind: type[Kernel], model: Model, source: Source, options: Options) -> None:
         self.kind, self.model, self.source, self.options = kind, model, source, options
         self.layout = Layout.of(source)
-        self.arithmetic = arithmetic_for(model, source.dtype, source.nonzeros is not None)
+        self.arithmetic = arithmetic_for(kind, model, source.dtype, source.nonzeros is not None)
         self.width = kind.widths(model)[1]
         flops = 2 * max(self.layout.values, source.shape[0] * self.width) * (model.n_components + 32)
         self.seconds = flops / CPU.speeds.float32 * (self.arithmetic.dtype.itemsize / 4)
@@ -66,9 +70,7 @@ class Pass:
         stored, block = layout.values / max(n, 1), self.backend.block_bytes / self.arithmetic.dtype.itemsize
         copies = self.model.axes.dtype != self.arithmetic.dtype or self.backend is not CPU
         fixed = 32 * self.model.n_features + self.model.axes.size * self.arithmetic.dtype.itemsize * copies
-        needs = {
-            ROWS: Needs(fixed, 0, 24 * (stored + k + self.width), max(block / max(stored, self.width), 256))
-        }
+        needs = {ROWS: Needs(fixed, 0, 24 * (stored + k + self.width), max(block / max(stored, self.width), 256))}
         if self.kind is Scores:
             needs[COLUMNS] = Needs(
                 8 * n * k,
@@ -76,9 +78,7 @@ class Pass:
                 24 * (layout.values / d + k),
                 max(block * d / max(layout.values, 1), 1024),
             )
-        memory = budget(
-            self.backend, options, fixed + 8 * needs[ROWS].per_line * min(needs[ROWS].best_size, n)
-        )
+        memory = budget(self.backend, options, fixed + 8 * needs[ROWS].per_line * min(needs[ROWS].best_size, n))
         machine, costs = Machine.of(self.backend, options.threads, memory), []
         for axis, need in needs.items():
             size, lanes, peak = cut_to_fit(layout, axis, need, machine, self.seconds)
@@ -120,9 +120,7 @@ class Pass:
                 )
             except PrecisionError:
                 Reader(self.source, self.backend, replace(cut, tick=None)).refuse_bad_values(self.gaps)
-        raise ValueError(
-            "The values are too large: the results overflow float64. Are they in the units of the fit?"
-        )
+        raise ValueError("The values are too large: the results overflow float64. Are they in the units of the fit?")
 
     def _by_rows(self, arithmetic: Arithmetic, cut: Cut, out: Sink) -> None:
         kernel_on, drops = kernels_of(self.kind, self.model, arithmetic), self._drops()

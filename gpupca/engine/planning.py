@@ -47,11 +47,7 @@ def budget(backend: Backend, options: Options, needed: float = math.inf) -> floa
 
 
 def refusal(needed: float, memory: float, options: Options, mend: str = "") -> BudgetError:
-    limit = (
-        f"memory={format_bytes(memory)} is allowed"
-        if options.memory
-        else f"{format_bytes(memory)} can be spared"
-    )
+    limit = f"memory={format_bytes(memory)} is allowed" if options.memory else f"{format_bytes(memory)} can be spared"
     return BudgetError(
         f"This job needs {format_bytes(needed)} of working memory, but only {limit}. "
         f'Allow more with memory="{format_bytes(needed)}" (--memory on the command line){mend}.'
@@ -78,9 +74,7 @@ def make_plan(source: Source, options: Options, wanted: Wanted, solvers: tuple[s
     if ample[0].bytes <= memory:  # Then the plan does not depend on how much is free.
         fitting.insert(0, ample[0])
     if not fitting or (solvers and fitting[0].solver not in solvers):
-        needed = min(
-            route.bytes for route in candidates(backend, 0) if not solvers or route.solver in solvers
-        )
+        needed = min(route.bytes for route in candidates(backend, 0) if not solvers or route.solver in solvers)
         if needed == math.inf:
             raise BudgetError(f'The matrix is too large for svd_solver="{options.solver}". Use "auto".')
         raise refusal(

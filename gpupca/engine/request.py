@@ -1,5 +1,6 @@
 """Whether a matrix can give what the options ask of it."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from gpupca.solvers.spectrum import Wanted
 from gpupca.views.moments import Recipe
 
 
-class Size(NamedTuple):
+@dataclass(frozen=True)
+class Size:
     rows: int  # that have any weight
     count: float  # the total weight
     features: int
@@ -52,9 +54,7 @@ def request_for(options: Options, dtype: np.dtype[Any], size: Size, weighted: bo
     most, asked = min(samples, size.features), options.n_components
     rank = max(min(size.rows - options.center, size.features), 1)
     if asked == "mle" and samples < size.features:
-        raise ValueError(
-            "n_components='mle' is only supported if n_samples >= n_features. Give a count or a fraction."
-        )
+        raise ValueError("n_components='mle' is only supported if n_samples >= n_features. Give a count or a fraction.")
     components = None if options.share else most if asked is None or asked == "mle" else int(asked)
     if components is not None and components > most:
         raise ValueError(

@@ -77,9 +77,7 @@ class Accumulator:
             for chunk in chunks(matrix, self.names):
                 own = slice(state.rows - first, state.rows - first + chunk.shape[0])
                 state = state._meet(chunk, matrix.feature_names)
-                state = state._add(
-                    chunk, None if weights is None else row_weights(weights[own], chunk.shape[0])
-                )
+                state = state._add(chunk, None if weights is None else row_weights(weights[own], chunk.shape[0]))
                 if progress:
                     progress.advance(Layout.of(chunk).bytes)
         row_weights(weights, state.rows - first)
@@ -144,9 +142,7 @@ class Accumulator:
             if place := first_bad_value(backend, block, self.options.missing != "raise"):
                 raise BadValue(place[2], place[0], place[1])
         entry = (CPU.asarray(block), None if weights is None else weights.copy())
-        return replace(
-            self, rows=self.rows + n, pending=(*self.pending, entry), pending_rows=self.pending_rows + n
-        )
+        return replace(self, rows=self.rows + n, pending=(*self.pending, entry), pending_rows=self.pending_rows + n)
 
     def _flush(self, keep: bool = False) -> "Accumulator":
         if not self.pending:
@@ -163,9 +159,7 @@ class Accumulator:
 
     def _inner_options(self) -> Options:
         """Half the memory is for what this holds."""
-        return replace(
-            self.options, memory=self.options.memory and max(self.options.memory // 2, 1), progress=False
-        )
+        return replace(self.options, memory=self.options.memory and max(self.options.memory // 2, 1), progress=False)
 
     def _summarise(self, chunk: Source, weights: Array | None) -> "Accumulator":
         d, options, dtype = (
@@ -192,24 +186,18 @@ class Accumulator:
             )
             rungs = [] if self.options.solver == "full" else usable_rungs(plan, frame, options)
             names = [rung.name for rung in rungs]
-            ways = {
-                rung.name: partial(running.by_products, view, rung, wanted, self.summary) for rung in rungs
-            }
+            ways = {rung.name: partial(running.by_products, view, rung, wanted, self.summary) for rung in rungs}
             ways = dict(list(ways.items())[names.index(self.precision) if self.precision in names else 0 :])
             attempts = [*ways.items(), (FLOAT64.name, partial(running.by_qr, view))]
             name, summary = first_to_succeed((partial(_named, *attempt) for attempt in attempts), "")
         summary = summary if self.summary is None else self.summary.merge(summary)
         rows = self.summary_rows + size.rows
-        return replace(
-            self, summary=summary, summary_rows=rows, dtype=dtype, device=plan.backend.name, precision=name
-        )
+        return replace(self, summary=summary, summary_rows=rows, dtype=dtype, device=plan.backend.name, precision=name)
 
     def source(self) -> tuple[Source, Array | None]:
         """All the rows and their weights, if there is no summary."""
         kept = self._flush(keep=True).kept
-        source = (
-            Shards([part for part, _ in kept]) if kept else open_source(np.zeros((0, self.features or 1)))
-        )
+        source = Shards([part for part, _ in kept]) if kept else open_source(np.zeros((0, self.features or 1)))
         source.feature_names = self.names
         return source, _join_weights(kept)
 
@@ -230,18 +218,14 @@ class Accumulator:
     def _solve(self) -> Model:
         summary, options = self.summary, self.options
         assert summary is not None
-        request = request_for(
-            options, self.dtype, Size(self.summary_rows, summary.count, self.features), self.weighted
-        )
+        request = request_for(options, self.dtype, Size(self.summary_rows, summary.count, self.features), self.weighted)
         moments, backend = summary.moments(request.recipe), backends.choose(self.device, None, False)
         moments.check_range(FLOAT64.dtype)
 
         def attempt(solver: str) -> Model:
             solve = running.solve_unsquared if solver == "full" else running.solve_squared
             spectrum = solve(backend, summary, moments, request.wanted)
-            answer = judge(
-                spectrum, moments, request, lambda v, _, k, __: padded_rows(backend.to_host(v).T, k), False
-            )
+            answer = judge(spectrum, moments, request, lambda v, _, k, __: padded_rows(backend.to_host(v).T, k), False)
             return make_model(
                 answer,
                 moments,

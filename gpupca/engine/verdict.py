@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpupca.backends.base import Array
+from gpupca.backends.base import FLOAT64, Array
+from gpupca.backends.cpu import CPU
 from gpupca.engine.options import Options
 from gpupca.engine.request import Request
 from gpupca.errors import PrecisionError
@@ -14,7 +15,7 @@ from gpupca.solvers.spectrum import Spectrum
 from gpupca.sources.dtypes import F32, F64, result_dtype
 from gpupca.views.moments import Moments
 
-AxesFinder = Callable[[Array, Array, int, np.dtype], Array]  # type: ignore[type-arg]
+AxesFinder = Callable[[Array, Array, int, np.dtype], Array]
 _PIECE = 2**20  # values of a wide model that are worked on at once
 
 
@@ -26,9 +27,7 @@ class Answer(NamedTuple):
     error: float
 
 
-def judge(
-    spectrum: Spectrum, moments: Moments, request: Request, find_axes: AxesFinder, coarse: bool
-) -> Answer:
+def judge(spectrum: Spectrum, moments: Moments, request: Request, find_axes: AxesFinder, coarse: bool) -> Answer:
     """Raise PrecisionError unless every component is within the promise or surely null.
 
     `coarse` says that the products were less than float64.
@@ -38,20 +37,14 @@ def judge(
     allowed, magnitude = rules.allowed_error(deviations, tol), moments.magnitude
 
     def null_level(magnitudes: Array) -> Array:
-        level = rules.null_level(
-            np, deviations, magnitudes, moments.recipe.dtype, moments.count, len(magnitude)
-        )
+        level = rules.null_level(np, deviations, magnitudes, moments.recipe.dtype, moments.count, len(magnitude))
         doubtful = ~((errors <= allowed) | (deviations + errors <= level))
         if doubtful.any():
-            raise PrecisionError(
-                f"component {doubtful.argmax() + 1} is too small beside the first for its rounding"
-            )
+            raise PrecisionError(f"component {doubtful.argmax() + 1} is too small beside the first for its rounding")
         return level
 
     if coarse:
-        _check_shares(
-            spectrum, request.wanted.share, len(spectrum.values) < min(moments.count - 1, len(magnitude))
-        )
+        _check_shares(spectrum, request.wanted.share, len(spectrum.values) < min(moments.count - 1, len(magnitude)))
     clear = deviations > null_level(magnitude.max())  # The most lenient level first: axes may cost a pass.
     found = int(np.count_nonzero(deviations > rules.FLOOR * deviations[:1]))
     count = request.components or max(len(deviations), 1)
@@ -63,9 +56,7 @@ def judge(
     if not clear.all():
         own = axes[: len(clear)]
         lengths = np.einsum("ij,ij->i", own, own, dtype=F64) + 1e-300
-        live[: len(clear)] = deviations > null_level(
-            np.sqrt(np.einsum("ij,ij,j->i", own, own, magnitude**2) / lengths)
-        )
+        live[: len(clear)] = deviations > null_level(np.sqrt(np.einsum("ij,ij,j->i", own, own, magnitude**2) / lengths))
     kept = len(np.trim_zeros(live, "b")) if not live.all() else count
     error = tol * (errors[:kept] / allowed[:kept])[live[:kept]].max(initial=0.0)
     if spectrum.vectors.shape[0] != len(magnitude) or axes.dtype == F32:
@@ -88,7 +79,7 @@ def _check_shares(spectrum: Spectrum, share: float | None, leaves_some: bool) ->
 
 def _orthonormalise(axes: Array, tol: float, coarse: bool) -> None:
     """Axes found as A.T @ u / s show the real error of u in their overlaps. Weak ones lean towards strong ones."""
-    overlaps = (axes @ axes.T).astype(F64)
+    overlaps = CPU.cross(axes.T, FLOAT64).astype(F64)
     skew = abs(overlaps - np.eye(len(axes))).max(initial=0.0)
     if not skew <= (tol if coarse else 0.1):
         raise PrecisionError("the axes are not orthonormal")
@@ -114,7 +105,7 @@ def make_model(
 ) -> Model:
     spread, scale = moments.deviation, options.scale
     if scale is True:
-        scale = np.where(moments.factor, spread, 1.0)
+        scale = np.where(moments.factor != 0, spread, 1.0)
     dtype = moments.recipe.dtype
     return Model(
         axes=answer.axes,

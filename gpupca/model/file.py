@@ -27,7 +27,7 @@ _ARRAYS = {
 def save(model: Model, path: PathLike) -> None:
     settings = {name: kind(getattr(model, name)) for name, kind in _SETTINGS.items()}
     settings |= {"whiten": model.whiten, "dtype": model.dtype.name, "feature_names": model.feature_names}
-    settings |= {"scaled": model.scale is not None, "report": asdict(model.report)}
+    settings |= {"scaled": model.scale is not None, "report": asdict(model.report), "parameters": model.parameters}
     arrays = {name: array for name in _ARRAYS if (array := getattr(model, name)) is not None}
     with atomic(path) as draft, draft.open("wb") as file:
         np.savez(file, gpupca_version=VERSION, settings=np.bytes_(json.dumps(settings)), **arrays)
@@ -55,10 +55,10 @@ def _read(stored: Any) -> Model:
     arrays = {name: stored[name] for name in _ARRAYS if name != "scale" or settings["scaled"]}
     sizes = {"3": 3, **dict(zip("kd", arrays["axes"].shape, strict=True))}
     for name, array in arrays.items():
-        right_shape = array.shape == tuple(sizes[letter] for letter in _ARRAYS[name]) and array.size
+        right_shape = array.shape == tuple(sizes[letter] for letter in _ARRAYS[name])
         if not right_shape or array.dtype.kind != ("b" if name == "live" else "f"):
             raise ValueError(f"{name} has shape {array.shape} and type {array.dtype}")
-        if not np.isfinite([array.min(), array.max()]).all():
+        if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
             raise ValueError(f"{name} is not finite")
     names = settings["feature_names"]
     if names is not None and len(names) != sizes["d"]:
@@ -68,5 +68,6 @@ def _read(stored: Any) -> Model:
         whiten=settings["whiten"],
         dtype=np.dtype(settings["dtype"]),
         feature_names=None if names is None else tuple(names),
+        parameters=dict(settings["parameters"]),
         report=Report(**settings["report"]),
     )

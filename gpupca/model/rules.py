@@ -29,9 +29,7 @@ def signs(xp: Any, axes: Array) -> Array:
     return 1 - 2 * (xp.take_along_axis(axes, first[..., None], axis=-1) < 0).astype(axes.dtype)
 
 
-def null_level(
-    xp: Any, deviations: Array, magnitudes: Array, dtype: np.dtype[Any], n: Array, d: int
-) -> Array:
+def null_level(xp: Any, deviations: Array, magnitudes: Array, dtype: np.dtype[Any], n: Array, d: int) -> Array:
     """The deviation at or below which a component is null.
 
     `magnitudes` is, for each, the root mean square of the stored values that it is made of.

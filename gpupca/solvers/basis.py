@@ -40,19 +40,21 @@ class Basis:
         old, count, to_host = len(self), len(block), self.backend.to_host
         self._rows[self._locked + old : self._locked + old + count] = block
         self.projection = np.pad(self.projection, (0, count))
+        for _ in range(
+            2 if self._locked else 0
+        ):  # Whatever is left of them grows up to 1e24 times faster than the rest.
+            self._project_out(product, self._rows[: self._locked])
         # Clearing the recent rows first leaves only rounding for the one sweep over the whole basis.
         columns = np.zeros((count, len(self)))
-        columns[:, self._recent :] = to_host(_project_out(product, self._run(self._locked + self._recent)))
-        columns += to_host(_project_out(product, self._run(0)))[:, self._locked :]
+        columns[:, self._recent :] = to_host(self._project_out(product, self._run(self._locked + self._recent)))
+        columns += to_host(self._project_out(product, self._run(0)))[:, self._locked :]
         if not np.isfinite(columns).all():
             raise PrecisionError("the products overflow")
         self.projection[old:], self.projection[:, old:] = columns, columns.T
         self._recent = old
         following = min(count, self.room - len(self))
-        block = (
-            self._orthonormal(product.copy(), True) if following == count else self.random_block(following)
-        )
-        return block, to_host(block @ product.T)
+        block = self._orthonormal(product.copy(), True) if following == count else self.random_block(following)
+        return block, to_host(self.backend.matmul(block, product.T))
 
     def _orthonormal(self, block: Array, projected: bool = False) -> Array:
         """Repeat until a round has shrunk nothing much: only then is what it leaves more than rounding."""
@@ -60,15 +62,13 @@ class Basis:
             block /= float(abs(block).max()) or 1.0
             before = 0.0
             if attempt or not projected:
-                before = float((_project_out(block, self._run(0)) ** 2).sum(axis=1).max(initial=0))
+                before = float((self._project_out(block, self._run(0)) ** 2).sum())
             sizes, turn = np.linalg.eigh(self.backend.to_host(block @ block.T))
             floor = 1e-15 * (sizes[-1] + before) or 1.0
             block = self.backend.asarray((turn / np.sqrt(np.maximum(sizes, floor))).T) @ block
             if sizes[0] > 1e-2 * (sizes[-1] + before):
                 return block
-            if lost := int(
-                np.count_nonzero(sizes <= floor)
-            ):  # The space has closed: go on in fresh directions.
+            if lost := int(np.count_nonzero(sizes <= floor)):  # The space has closed: go on in fresh directions.
                 block[:lost] += 1e-8 / self.order**0.5 * self._noise(lost)
         if len(block):
             raise PrecisionError("the Krylov basis could not be orthonormalised")
@@ -76,18 +76,17 @@ class Basis:
 
     def combine(self, coordinates: Array) -> Array:
         """The vectors, as rows, whose coordinates are these columns."""
-        return self.backend.asarray(np.ascontiguousarray(coordinates.T)) @ self._run(self._locked)
+        return self.backend.matmul(self.backend.asarray(np.ascontiguousarray(coordinates.T)), self._run(self._locked))
 
     def restart(self, values: Array, coordinates: Array) -> None:
         """Shrink to these Ritz pairs, in place."""
         turn, rows = self.backend.asarray(np.ascontiguousarray(coordinates.T)), self._run(self._locked)
         step = max(self.order // 8, 1024)
         for start in range(0, self.order, step):
-            rows[: len(values), start : start + step] = turn @ rows[:, start : start + step]
+            rows[: len(values), start : start + step] = self.backend.matmul(turn, rows[:, start : start + step])
         self.projection, self._recent = np.diag(values), 0
 
-
-def _project_out(block: Array, rows: Array) -> Array:
-    coordinates = block @ rows.T
-    block -= coordinates @ rows
-    return coordinates
+    def _project_out(self, block: Array, rows: Array) -> Array:
+        coordinates = self.backend.matmul(block, rows.T)
+        block -= self.backend.matmul(coordinates, rows)
+        return coordinates

@@ -31,4 +31,5 @@ def _cross_products(rung: Rung, order: int, backend: Backend, blocks: Iterator[A
         product = backend.cross(block, rung)
         total += product
         audit.watch(backend, block, product)
+        del block, product  # The next ones then reuse their memory, which is still in cache.
     return total, audit

@@ -1,9 +1,13 @@
 """Leading pairs of a covariance or Gram matrix, checked, with their errors."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
 from gpupca.backends.base import FLOAT32, Array, Backend
 from gpupca.errors import PrecisionError
+from gpupca.model.rules import FLOOR
 from gpupca.solvers import lanczos
 from gpupca.solvers.rounding import Noise, pair_errors
 from gpupca.solvers.spectrum import Spectrum, Wanted
@@ -15,19 +19,19 @@ def leading(backend: Backend, matrix: Array, noise: Noise, wanted: Wanted) -> Sp
     total = float(matrix.trace())
     if not total < np.inf:
         raise PrecisionError("the products overflow")
-    live = xp.flatnonzero((noise.norms > 0) | (matrix.diagonal() > 0))
     order = len(matrix)
+    live = xp.flatnonzero(xp.maximum(noise.norms**2, matrix.diagonal()) > (FLOOR / 10) ** 2 * max(total, 0) / order**2)
     if not len(live):
         return Spectrum(np.zeros(0), xp.zeros((order, 0)), np.zeros(0), np.zeros(3))
     if len(live) < order:  # Left in, a constant column would come back as rounding noise rather than 0.
         matrix, noise = matrix[live[:, None], live], noise.of(live)
 
-    eigenvalues, vectors = _pairs(backend, matrix, total, wanted._replace(count=min(wanted.count, len(live))))
+    eigenvalues, vectors = _pairs(backend, matrix, total, replace(wanted, count=min(wanted.count, len(live))))
     check_orthonormal(backend, vectors)
     values = xp.maximum(eigenvalues, 0) ** 0.5
     errors, blur = pair_errors(backend, matrix, noise, values, vectors)
     unit = total or 1.0
-    residuals = unit * xp.linalg.norm((matrix @ vectors - vectors * eigenvalues) / unit, axis=0)
+    residuals = unit * xp.linalg.norm((backend.matmul(matrix, vectors) - vectors * eigenvalues) / unit, axis=0)
     errors += residuals / xp.maximum(xp.maximum(values, blur), residuals**0.5)
     rest = _rest(backend, matrix, total, eigenvalues, vectors)
 
@@ -48,17 +52,15 @@ def _pairs(backend: Backend, matrix: Array, total: float, wanted: Wanted) -> tup
     block = lanczos.block_size(wanted.count, order)
     step = 1e-3 + order**2 * max(2 * block / speeds.float64, 2 / speeds.memory) * 2
     affordable = int(0.3 * order**3 / speeds.eigh / step)
-    if wanted.share is None and affordable > 1.3 * lanczos.expected_steps(wanted.count, block):
-        operator = lanczos.Operator(lambda vectors: matrix @ vectors, order, total, total**0.5, F64)
+    if wanted.share is None and affordable > 2 * lanczos.expected_steps(wanted.count, block):
+        operator = lanczos.Operator(partial(backend.matmul, matrix), order, total, total**0.5, F64)
         limits = lanczos.Limits(block, order, affordable, direct_waits=True)
         try:
-            found = lanczos.leading(backend, operator, wanted._replace(tol=wanted.tol / 100), limits)
+            found = lanczos.leading(backend, operator, replace(wanted, tol=wanted.tol / 100), limits)
             return backend.asarray(found.values**2), found.vectors
         except PrecisionError:
             pass  # A flat spectrum: the direct solver is cheaper.
-    eigenvalues, vectors = backend.eigh(
-        matrix, wanted.count, total * (wanted.share or np.inf) if total else np.inf
-    )
+    eigenvalues, vectors = backend.eigh(matrix, wanted.count, total * (wanted.share or np.inf) if total else np.inf)
     count = wanted.among(backend.to_host(eigenvalues), total)
     return eigenvalues[:count], backend.xp.ascontiguousarray(vectors[:, :count])
 
@@ -68,12 +70,10 @@ def _rest(backend: Backend, matrix: Array, total: float, eigenvalues: Array, vec
     first = total - float(eigenvalues.sum())
     if len(eigenvalues) == len(matrix) or not first > 0:
         return np.zeros(3)
-    deflated = (vectors * -eigenvalues) @ vectors.T
+    deflated = backend.matmul(vectors * -eigenvalues, vectors.T)
     deflated += matrix
     deflated /= first
     deflated = deflated.astype(F32)
     second = float(backend.squares(deflated).sum())
     third = float((backend.cross(deflated, FLOAT32) * deflated).sum(dtype=F64))
-    return first * np.array(
-        [1, min(second, 1) ** (1 / 2), min(max(third, second**2), second**1.5, 1) ** (1 / 3)]
-    )
+    return first * np.array([1, min(second, 1) ** (1 / 2), min(max(third, second**2), second**1.5, 1) ** (1 / 3)])

@@ -39,8 +39,9 @@ class Stage(NamedTuple):
     null: float  # singular values below this are null
 
 
-def block_size(count: int, order: int) -> int:
-    return min(16 if count <= 32 else 32, order)
+def block_size(count: int, order: int, sparse: bool = False) -> int:
+    """Narrow blocks need the fewest products, and wide ones the fewest passes. Sparse products gain less from width."""
+    return min(16 if count <= (96 if sparse else 32) else 32, order)
 
 
 def expected_steps(count: int, block: int) -> float:
@@ -88,7 +89,7 @@ def _goal(ritz: Ritz, operator: Operator, wanted: Wanted, stage: Stage | None) -
     values = ritz.values
     count = wanted.among(values, operator.trace)
     if stage is None:
-        return count, np.maximum(wanted.tol / 2 * values, ritz.noise / 4 + 1e-300)
+        return count, np.maximum(0.9 * (wanted.tol * values - ritz.noise), ritz.noise / 8 + 1e-300)
     if values[0] <= stage.null**2:
         return 1, np.full(len(values), stage.null**2 / 4 + 1e-300)
     count = min(
@@ -118,9 +119,7 @@ class _Run:
     def __init__(self, backend: Backend, operator: Operator, limits: Limits, stage: Stage | None) -> None:
         self.operator, self.limits = operator, limits
         locked = backend.xp.zeros((0, operator.order)) if stage is None else stage.locked
-        self.basis = Basis(
-            backend, limits.capacity, locked, np.random.default_rng([limits.seed, len(locked)])
-        )
+        self.basis = Basis(backend, limits.capacity, locked, np.random.default_rng([limits.seed, len(locked)]))
         self.block = self.basis.random_block(min(limits.block, self.basis.room))
         self._energy = np.zeros(0)  # of the products that each basis vector is made of
         self._start = np.eye(len(self.block))  # the first block, in the basis
@@ -136,7 +135,7 @@ class _Run:
         values, coordinates = np.linalg.eigh(basis.projection)
         values, coordinates = np.maximum(values[::-1], 0), coordinates[:, ::-1]
         self._energy = np.append(self._energy, abs(basis.projection.diagonal()[-size:]))
-        rounding = 2 * float(np.finfo(operator.dtype).eps) * operator.norm
+        rounding = 4 * float(np.finfo(operator.dtype).eps) * operator.norm
         noise = rounding * (np.sqrt(self._energy @ coordinates**2) + (values[0] / operator.order) ** 0.5)
         unit = values[0] or 1.0
         residuals = unit * np.linalg.norm(missed / unit @ coordinates[-size:], axis=0)
@@ -162,9 +161,7 @@ class _Run:
     def spectrum(self, ritz: Ritz, count: int) -> Spectrum:
         values, misfit = ritz.values[:count] ** 0.5, (ritz.residuals + ritz.noise)[:count]
         errors = misfit / np.maximum(values, misfit**0.5 + 1e-300)
-        return Spectrum(
-            values, self.basis.combine(ritz.coordinates[:, :count]).T, errors, self._rest(ritz, count)
-        )
+        return Spectrum(values, self.basis.combine(ritz.coordinates[:, :count]).T, errors, self._rest(ritz, count))
 
     def _rest(self, ritz: Ritz, count: int) -> Array:
         """The first block was random, so its weight on each Ritz value counts the eigenvalues near that value."""

@@ -10,7 +10,7 @@ from gpupca.sources.base import COLUMNS, ROWS, Source
 
 _DISK = 3e9  # bytes/s
 _LANE_SECONDS = 5e-4  # the least work that repays a thread
-_LARGE_BLOCK = 2**22  # values; the allocator reuses blocks of up to this size instead of mapping new pages
+_LARGE_BLOCK = 4e6  # values; the allocator reuses blocks of up to this size instead of mapping new pages
 
 
 class Layout(NamedTuple):
@@ -26,9 +26,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, s: Source) -> "Layout":
-        return cls(
-            s.shape, s.dtype.itemsize, s.nonzeros, s.grain, s.on_disk, s.device is not None, s.turn_bytes
-        )
+        return cls(s.shape, s.dtype.itemsize, s.nonzeros, s.grain, s.on_disk, s.device is not None, s.turn_bytes)
 
     @property
     def values(self) -> int:
@@ -54,7 +52,7 @@ class Machine(NamedTuple):
 
 class Job(NamedTuple):
     layout: Layout
-    count: int  # of components; the most possible for a share
+    components: int  # the most possible for a share
     by_share: bool
     float32: bool  # whether the ladder starts there
 
@@ -80,9 +78,7 @@ class Needs(NamedTuple):
     best_size: float
 
 
-def cut_to_fit(
-    layout: Layout, axis: int, needs: Needs, machine: Machine, seconds: float
-) -> tuple[int, int, float]:
+def cut_to_fit(layout: Layout, axis: int, needs: Needs, machine: Machine, seconds: float) -> tuple[int, int, float]:
     """The block size, lanes and bytes of the best pass that fits, or of the smallest if none does."""
     length, order = layout.shape[axis], layout.shape[1 - axis]
     staged = layout.on_disk or (machine.speeds.transfer < math.inf and not layout.on_card)
@@ -138,9 +134,7 @@ def _direct(
     passes = 1 if axis == ROWS else 2
     seconds = arithmetic + factorising + passes * reading_seconds(layout, axis, size, speeds)
     if axis == COLUMNS:
-        seconds += 1e-4 + 2 * layout.values * (job.count / (4 if job.by_share else 1) + 16) / _flops(
-            job, speeds
-        )
+        seconds += 1e-4 + 2 * layout.values * (job.components / (4 if job.by_share else 1) + 16) / _flops(job, speeds)
     peak = max(peak, needs.fixed + 48 * order**2) if order <= machine.largest_order else math.inf
     return Route(solver, axis, size, lanes, passes, seconds, peak)
 
@@ -148,22 +142,24 @@ def _direct(
 def _products(job: Job, machine: Machine, axis: int) -> Route:
     (length, order), speeds = (job.layout.shape[axis], job.layout.shape[1 - axis]), machine.speeds
     # A block must be long enough that adding its product to the total costs little beside making it.
-    best = max(
-        machine.block_bytes / (4 if job.float32 else 8) / order,
-        min(order**2 / 8, 8192, 2 * _LARGE_BLOCK / order),
-        order,
-    )
+    long_enough = min(16 * order, max(_LARGE_BLOCK / order, min(3 * order, 8192)))
+    best = max(machine.block_bytes / (4 if job.float32 else 8) / order, long_enough)
     needs = Needs(_common_bytes(job, axis), 24 * order**2, 24 * order, best)
-    arithmetic = 2 * speeds.symmetric * length * order * (order + 32) / _flops(job, speeds)
+    arithmetic = (
+        2
+        * (speeds.symmetric if job.float32 else max(speeds.symmetric, 0.5))
+        * length
+        * order
+        * (order + 32)
+        / _flops(job, speeds)
+    )
     share = (
         0.7
         if job.by_share
-        else min(0.3 + 2 * job.count / order, 1.2, 0.05 + 400 / order + 4 * job.count / order)
+        else min(0.3 + 2 * job.components / order, 1.2, 0.05 + 400 / order + 4 * job.components / order)
     )
     factorising = 2e-4 + order**2 * (40 / speeds.memory + share * order / speeds.eigh)
-    return _direct(
-        "covariance_eigh" if axis == ROWS else "gram", job, machine, axis, needs, arithmetic, factorising
-    )
+    return _direct("covariance_eigh" if axis == ROWS else "gram", job, machine, axis, needs, arithmetic, factorising)
 
 
 def _qr(job: Job, machine: Machine, axis: int) -> Route:
@@ -172,7 +168,7 @@ def _qr(job: Job, machine: Machine, axis: int) -> Route:
     needs = Needs(_common_bytes(job, axis) + 24 * order**2, 32 * order**2, 40 * order, best)
     rank = min(length, order)
     arithmetic = 6 * length * order * (rank + 100) / speeds.float64
-    factorising = rank * order * (4 * rank / speeds.eigh + 1e-7)
+    factorising = (3e-4 if speeds.transfer == math.inf else 3e-3) + rank * order * (4 * rank / speeds.eigh + 1e-7)
     # SciPy's QR holds the interpreter's lock, so its own threads must do the sharing.
     return _direct("full", job, machine._replace(lanes=1), axis, needs, arithmetic, factorising)
 
@@ -180,15 +176,17 @@ def _qr(job: Job, machine: Machine, axis: int) -> Route:
 def _krylov(job: Job, machine: Machine, axis: int) -> Route:
     layout, speeds = job.layout, machine.speeds
     length, order = layout.shape[axis], layout.shape[1 - axis]
-    count = max(job.count // 16, 1) if job.by_share else job.count  # a guess: the iteration finds out
-    block = block_size(count, order)
-    passes = expected_steps(count, block) * (1 if layout.nonzeros is None else 2)
+    count = max(job.components // 16, 1) if job.by_share else job.components  # a guess: the iteration finds out
+    block = block_size(count, order, layout.nonzeros is not None and not layout.on_disk)
+    passes = expected_steps(count, block) * (1 if layout.nonzeros is None else 1.3)
     if layout.nonzeros is None:
-        each = layout.values * (4 * block / (0.6 * _flops(job, speeds)) + 2 / speeds.memory)
+        each = layout.values * (
+            4 * block / (0.8 * _flops(job, speeds)) + (1 if layout.itemsize >= 4 else 4) / speeds.memory
+        )
         best = max(machine.block_bytes / 4 / order, 512)
     else:
-        each = layout.values * 4 * block / speeds.sparse * (1 if job.float32 else 2)
-        best = max(machine.block_bytes * 4, 100 * order) * length / max(layout.values, length)
+        each = layout.values * 4 * (block * (1 if job.float32 else 2) + 16) / speeds.sparse
+        best = max(machine.block_bytes, 100 * order) * length / max(layout.values, length)
     vector = 8 * order
     least = min((1 if job.by_share else count) + 3 * block, order)
     fixed = _common_bytes(job, axis) + vector * (least + 6 * block + (0 if job.by_share else count))

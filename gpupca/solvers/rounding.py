@@ -38,7 +38,9 @@ class Audit:
 
     def watch(self, backend: Backend, block: Array, product: Array) -> None:
         self._seen += 1
-        if self.rung.error:  # It rounds its inputs, and one outlying row can carry the whole error.
+        if (
+            self.rung.error and self.rung.dtype.itemsize == 4
+        ):  # It rounds its inputs, and one outlying row can carry the whole error.
             exact = backend.squares(block)
         elif self.rung != FLOAT64 and self._seen % _AUDIT_EVERY == 1:
             step = max(backend.block_bytes // (8 * block.shape[1]), 64)
@@ -63,9 +65,7 @@ class Audit:
         return Noise(norms, xp.maximum(measured, typical), _UNRELATED + (inputs / typical) ** 2)
 
 
-def pair_errors(
-    backend: Backend, matrix: Array, noise: Noise, values: Array, vectors: Array
-) -> tuple[Array, Array]:
+def pair_errors(backend: Backend, matrix: Array, noise: Noise, values: Array, vectors: Array) -> tuple[Array, Array]:
     """The error of each singular value and its vector, and the smallest value that the noise lets one see.
 
     To first order, an error E mixes vector j into vector i by (v[j] @ E @ v[i]) / (s[i]**2 - s[j]**2).
@@ -75,8 +75,8 @@ def pair_errors(
     inside = vectors**2
     outside = xp.maximum(1 - inside.sum(axis=1), 0) * sizes
     inside *= sizes[:, None]
-    spread, spread_outside = pattern @ inside, pattern @ outside
-    couplings = inside.T @ spread  # variance of v[j] @ E @ v[i]
+    spread, spread_outside = backend.matmul(pattern, inside), pattern @ outside
+    couplings = backend.matmul(inside.T, spread)  # variance of v[j] @ E @ v[i]
     blur = couplings.diagonal() ** 0.25
     seen = xp.maximum(values / unit, blur)
     variance = (couplings / (seen[:, None] + seen) ** 2).sum(axis=0) + (outside @ spread) / seen**2
@@ -101,7 +101,5 @@ def _variances(backend: Backend, matrix: Array, noise: Noise) -> tuple[float, Ar
     pattern *= inverse[:, None]
     uncentred = xp.maximum(1 - pattern.diagonal(), 0)  # the share of a column that was its shift's miss
     pattern *= pattern
-    pattern += noise.floor + (
-        uncentred[:, None] * uncentred if float((uncentred * (norms > 0)).max()) > 0.1 else 0
-    )
+    pattern += noise.floor + (uncentred[:, None] * uncentred if float((uncentred * (norms > 0)).max()) > 0.1 else 0)
     return unit, noise.relative * (norms / unit) ** 2, pattern

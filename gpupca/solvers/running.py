@@ -27,9 +27,7 @@ class Summary:
     offset: Array
     scatter: Array
     root: Array
-    absolute: float = (
-        0.0  # bound on the error of `scatter` from the chunks that are not covered by `relative`
-    )
+    absolute: float = 0.0  # bound on the error of `scatter` from the chunks that are not covered by `relative`
     relative: float = 0.0  # bound on the rest of it, in any direction, as a share of the variance there
     least: float = 0.0  # the last eigenvalue that is wanted is known to be at least this
 
@@ -127,7 +125,5 @@ def solve_unsquared(backend: Backend, summary: Summary, moments: Moments, wanted
 
 def _with_past_errors(spectrum: Spectrum, summary: Summary, moments: Moments) -> Spectrum:
     absolute = summary.absolute * (1 if moments.factor is None else moments.factor.max() ** 2)
-    past = summary.relative * spectrum.values + absolute / np.maximum(
-        2 * spectrum.values, absolute**0.5 + 1e-300
-    )
+    past = summary.relative * spectrum.values + absolute / np.maximum(2 * spectrum.values, absolute**0.5 + 1e-300)
     return replace(spectrum, errors=spectrum.errors + past)

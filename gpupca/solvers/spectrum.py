@@ -1,7 +1,6 @@
 """What every solver is asked, and what it answers."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +8,8 @@ from gpupca.backends.base import Array
 from gpupca.model.rules import count_for_share
 
 
-class Wanted(NamedTuple):
+@dataclass(frozen=True)
+class Wanted:
     count: int  # the most pairs to return
     share: float | None  # stop at this share of the total variance
     tol: float

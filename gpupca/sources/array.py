@@ -50,6 +50,4 @@ class ArraySource(Source):
     def sample(self, count: int) -> list[Array]:
         if self.on_disk:
             return super().sample(count)
-        return [
-            self.array[:: (self.shape[0] // count) | 1]
-        ]  # An odd step does not lock onto alternating rows.
+        return [self.array[:: (self.shape[0] // count) | 1]]  # An odd step does not lock onto alternating rows.

@@ -49,9 +49,7 @@ class BytesSource(Source):
         while len(run):
             count = file.readinto(run)
             if not count:
-                raise ValueError(
-                    f"{self.name} was truncated while it was being read. Write or copy it again."
-                )
+                raise ValueError(f"{self.name} was truncated while it was being read. Write or copy it again.")
             run = run[count:]
 
 
@@ -62,9 +60,7 @@ class NpySource(BytesSource):
         with Path(path).open("rb") as file:
             try:
                 first = npy.read_magic(file) == (1, 0)
-                shape, fortran, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
-                    file
-                )
+                shape, fortran, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
             except Exception as error:  # The header is parsed as Python, which fails in many ways.
                 raise ValueError(f"{path} is not a .npy file, or its header is damaged: {error}") from error
             offset, size = file.tell(), file.seek(0, 2)
@@ -85,9 +81,7 @@ class NpySource(BytesSource):
             return super().read(rows, columns)
         # A Fortran stack stores each item's values in another order than the flattened row has them.
         item = self.stored_shape[1:]
-        lines = np.ravel_multi_index(
-            np.unravel_index(np.arange(columns.start, columns.stop), item), item, order="F"
-        )
+        lines = np.ravel_multi_index(np.unravel_index(np.arange(columns.start, columns.stop), item), item, order="F")
         read = super().read
         return np.concatenate([read(rows, slice(line, line + 1)).T for line in lines.tolist()]).T
 

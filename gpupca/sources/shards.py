@@ -32,9 +32,7 @@ class Shards(Source):
                     "Give shards that hold the same features."
                 )
             if part.device != first.device:
-                raise ValueError(
-                    f"Shard {index} is not on the same device as shard 0. Move them to one device."
-                )
+                raise ValueError(f"Shard {index} is not on the same device as shard 0. Move them to one device.")
         self.parts = [part for part in parts if part.shape[0]] or [first]
         self._starts = [0, *accumulate(part.shape[0] for part in self.parts)]
         self.shape = (self._starts[-1], first.shape[1])
@@ -51,8 +49,6 @@ class Shards(Source):
             start, stop = self._starts[index : index + 2]
             if start >= rows.stop:
                 break
-            piece = self.parts[index].read(
-                slice(max(rows.start - start, 0), min(rows.stop, stop) - start), columns
-            )
+            piece = self.parts[index].read(slice(max(rows.start - start, 0), min(rows.stop, stop) - start), columns)
             pieces.append(piece if self.nonzeros is not None else dense(piece))
         return stack(pieces)

@@ -20,13 +20,21 @@ def dense(block: Array) -> Array:
 
 def with_values(block: Array, values: Array) -> Array:
     """The same pattern with other values. `astype` would sort the caller's indices in place."""
-    return _compressed(block, values, block.indices, block.indptr, block.shape)
+    return _compressed(type(block), values, block.indices, block.indptr, block.shape)
 
 
-def _compressed(like: Array, values: Array, indices: Array, pointers: Array, shape: tuple[int, int]) -> Array:
+def transposed(block: Array) -> Array:
+    """`block.T`, which for part of a SciPy matrix would copy it."""
+    if not is_sparse(block) or not isinstance(block.data, np.ndarray):
+        return block.T
+    other = type(type(block)((1, 1)).T)
+    return _compressed(other, block.data, block.indices, block.indptr, block.shape[::-1])
+
+
+def _compressed(kind: Any, values: Array, indices: Array, pointers: Array, shape: tuple[int, int]) -> Array:
     if not isinstance(values, np.ndarray):  # CuPy's products sort their operand, so it must own its arrays.
-        return type(like)((values, indices, pointers), shape=shape, copy=True)
-    matrix = type(like)(shape, dtype=values.dtype)  # Given the arrays, SciPy's constructor would copy them.
+        return kind((values, indices, pointers), shape=shape, copy=True)
+    matrix = kind(shape, dtype=values.dtype)  # Given the arrays, SciPy's constructor would copy them.
     matrix.data, matrix.indices, matrix.indptr = values, indices, pointers
     return matrix
 
@@ -41,9 +49,7 @@ class SparseSource(Source):
         self.matrix, self.device, self.nonzeros = matrix, device, int(matrix.nnz)
         self._axis = ROWS if matrix.format == "csr" else COLUMNS
         self.grain = (1, self.shape[1]) if self._axis == ROWS else (max(self.shape[0], 1), 1)
-        self.turn_bytes = self.nonzeros * (self.dtype.itemsize + matrix.indices.itemsize) + 8 * sum(
-            self.shape
-        )
+        self.turn_bytes = self.nonzeros * (self.dtype.itemsize + matrix.indices.itemsize) + 8 * sum(self.shape)
 
     def along(self, axis: int) -> Source:
         if axis == self._axis:
@@ -60,4 +66,4 @@ class SparseSource(Source):
         pointers = matrix.indptr[major.start : major.stop + 1]
         stored = slice(int(pointers[0]), int(pointers[-1]))
         shape = (rows.stop - rows.start, columns.stop - columns.start)
-        return _compressed(matrix, matrix.data[stored], matrix.indices[stored], pointers - pointers[0], shape)
+        return _compressed(type(matrix), matrix.data[stored], matrix.indices[stored], pointers - pointers[0], shape)

@@ -36,9 +36,7 @@ class Spool:
     def keep(self, chunk: Array) -> Source:
         """Append a host chunk."""
         sparse = is_sparse(chunk)
-        data = memoryview(
-            pickle.dumps(chunk) if sparse else np.ascontiguousarray(chunk).reshape(-1).view(np.uint8)
-        )
+        data = np.frombuffer(pickle.dumps(chunk), np.uint8) if sparse else chunk.ravel().view(np.uint8)
         with self.open() as file:
             offset, written = file.seek(0, 2), 0
             try:

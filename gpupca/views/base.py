@@ -32,9 +32,7 @@ class View(ABC):
         self.order = reader.source.shape[1 - reader.cut.axis]
 
     @abstractmethod
-    def fold(
-        self, dtype: np.dtype[Any], work: BlockWork[T], merge: Callable[[T, T], T], for_qr: bool = False
-    ) -> T:
+    def fold(self, dtype: np.dtype[Any], work: BlockWork[T], merge: Callable[[T, T], T], for_qr: bool = False) -> T:
         """Run `work` on dense blocks of `order` columns, taking the moments on the way."""
 
     @abstractmethod

@@ -1,8 +1,9 @@
 """The prepared matrix transposed, in blocks of columns: the side for wide data."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import starmap
 from operator import add
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from gpupca.backends.base import Array, Backend, Feed, T
 from gpupca.sources.dtypes import F64
+from gpupca.sources.sparse import transposed
 from gpupca.views.base import BlockWork, View
 from gpupca.views.frame import Frame, Preparer, near_mean
 from gpupca.views.moments import Moments, Recipe
@@ -17,23 +19,18 @@ from gpupca.views.reader import Tiles
 
 
 class ColumnView(View):
-    def fold(
-        self, dtype: np.dtype[Any], work: BlockWork[T], merge: Callable[[T, T], T], for_qr: bool = False
-    ) -> T:
+    def fold(self, dtype: np.dtype[Any], work: BlockWork[T], merge: Callable[[T, T], T], for_qr: bool = False) -> T:
         frame, recipe, count = self.frame, self.recipe, self.count
 
         def run(backend: Backend, tiles: Tiles) -> tuple[T, list[Array]]:
             preparer, notes = Preparer(frame, backend, dtype), []
 
-            def blocks() -> Iterator[Array]:
-                for _, columns, raw in tiles:
-                    block, moments = _prepare(
-                        preparer, frame, recipe, count, preparer.dense(raw, columns), columns
-                    )
-                    notes.append(backend.xp.stack([moments.shift, moments.sums, moments.squares]))
-                    yield block.T
+            def prepare(_: slice, columns: slice, raw: Array) -> Array:
+                block, moments = _prepare(preparer, frame, recipe, count, preparer.dense(raw, columns), columns)
+                notes.append(backend.xp.stack([moments.shift, moments.sums, moments.squares]))
+                return block.T
 
-            return work(backend, blocks()), notes
+            return work(backend, starmap(prepare, tiles)), notes
 
         result, notes = self.reader.fold(run, lambda a, b: (merge(a[0], b[0]), a[1] + b[1]))
         shift, sums, squares = np.concatenate([self.backend.to_host(note) for note in notes], axis=1)
@@ -56,9 +53,7 @@ class ColumnView(View):
         return matrix
 
     def _weigh(self, matrix: Array) -> Array:
-        return (
-            matrix if self.frame.roots is None else matrix * self.backend.asarray(self.frame.roots)[:, None]
-        )
+        return matrix if self.frame.roots is None else matrix * self.backend.asarray(self.frame.roots)[:, None]
 
     def finish_scatter(self, products: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
         norms = products.diagonal() ** 0.5
@@ -82,7 +77,7 @@ class ColumnView(View):
             total = backend.xp.zeros(right.shape)
             for _, columns, raw in tiles:
                 block = preparer.plain(raw, columns)
-                loadings = backend.matmul(block.T, right)
+                loadings = backend.matmul(transposed(block), right)
                 if twice is not None:
                     loadings *= twice[columns, None]
                 total += backend.matmul(block, loadings)
@@ -99,7 +94,7 @@ class ColumnView(View):
             preparer, right = Preparer(frame, backend, dtype), backend.asarray(left, dtype)
             factors = None if factor is None else backend.asarray(factor, dtype)
             for columns, raw in feed:
-                piece = backend.matmul(preparer.plain(raw, columns).T, right)
+                piece = backend.matmul(transposed(preparer.plain(raw, columns)), right)
                 yield columns, piece if factors is None else piece * factors[columns, None]
 
         axes = np.zeros((count, self.length), dtype)

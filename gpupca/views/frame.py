@@ -19,15 +19,23 @@ def storable(xp: Any, mean: Array, stored: np.dtype[Any]) -> Array:
     return mean.astype(F32).astype(F64) if is_narrow(stored) else mean
 
 
-def near_mean(xp: Any, sample: Array, stored: np.dtype[Any], dither: bool = False) -> Array:
+def near_mean(xp: Any, sample: Array, stored: np.dtype[Any]) -> Array:
     """A shift from a few rows; exactly the value of a constant column."""
     first = sample[0].astype(F64)
     steps = sample - first
-    mean = first + steps.mean(axis=0)
-    if dither:
-        # Copies of a column would round alike, and their errors add up where the estimate has them cancel.
-        mean += 0.02 * xp.sin(xp.arange(len(mean))) * abs(steps).mean(axis=0)
-    return storable(xp, mean, stored)
+    step = steps.mean(axis=0)
+    return round_shift(xp, first + step, ((steps - step) ** 2).mean(axis=0) ** 0.5, stored)
+
+
+def round_shift(xp: Any, mean: Array, spread: Array, stored: np.dtype[Any]) -> Array:
+    """A shift within a small part of `spread` from the mean, chosen so that products round kindly.
+
+    It has few bits, so that the zeros of images and counts add up exactly instead of always rounding the same way.
+    And it differs between copies of a column, so that their errors do not add up.
+    """
+    grid = 2 ** xp.floor(xp.log2(spread / 32))
+    rounded = grid * xp.rint(mean / grid + 4 * xp.sin(xp.arange(len(mean))))
+    return storable(xp, xp.where(xp.isfinite(rounded), rounded, mean), stored)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +73,7 @@ class Preparer:
         raw = raw.tocsr()
         return with_values(raw, xp.where(xp.isnan(raw.data), fill[raw.indices], raw.data))
 
-    def weighted(
-        self, block: Array, shift: Array, factor: Array | None, rows: slice = ALL
-    ) -> tuple[Array, Array]:
+    def weighted(self, block: Array, shift: Array, factor: Array | None, rows: slice = ALL) -> tuple[Array, Array]:
         """sqrt(weight) * (block - shift) * factor of a filled, dense block, and its weighted column sums."""
         block, shift = self._within_float64(block, shift)
         if self.roots is None:
@@ -99,9 +105,7 @@ class Preparer:
                 xp.tile(columns, rows),
                 xp.arange(rows + 1) * len(columns),
             )
-            block = with_values(block, block.data.astype(self.exact)) - type(block)(
-                pattern, shape=block.shape
-            )
+            block = with_values(block, block.data.astype(self.exact)) - type(block)(pattern, shape=block.shape)
         if factor is not None:
             block = block.tocsr()
             block = with_values(block, block.data * factor[block.indices])

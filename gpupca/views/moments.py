@@ -111,9 +111,7 @@ class Moments:
             return
         if dtype != F64:
             raise PrecisionError(f"the values are {fault} in {dtype}")
-        raise ValueError(
-            f"The values are {fault} in float64. Multiply the data by a constant that brings it nearer 1."
-        )
+        raise ValueError(f"The values are {fault} in float64. Multiply the data by a constant that brings it nearer 1.")
 
     def _has_faint_column(self, tiny: float) -> bool:
         """A column that looks constant is so if it is all zero, or too large for its steps to underflow."""

@@ -1,7 +1,8 @@
 """The prepared matrix in blocks of rows: the side for tall data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import starmap
 from operator import add
 from typing import Any
 
@@ -9,29 +10,26 @@ import numpy as np
 
 from gpupca.backends.base import Array, Backend, T
 from gpupca.sources.dtypes import F64
-from gpupca.sources.sparse import dense
+from gpupca.sources.sparse import dense, transposed
 from gpupca.views.base import BlockWork, View
-from gpupca.views.frame import Preparer, near_mean, storable
+from gpupca.views.frame import Preparer, near_mean, round_shift
 from gpupca.views.reader import Tiles, add_each
 
 
 class RowView(View):
-    def fold(
-        self, dtype: np.dtype[Any], work: BlockWork[T], merge: Callable[[T, T], T], for_qr: bool = False
-    ) -> T:
+    def fold(self, dtype: np.dtype[Any], work: BlockWork[T], merge: Callable[[T, T], T], for_qr: bool = False) -> T:
         self.frame = frame = replace(self.frame, shift=self._best_shift())
         order = self.order
 
         def run(backend: Backend, tiles: Tiles) -> tuple[T, Array]:
             preparer, total = Preparer(frame, backend, dtype), backend.xp.zeros(order)
 
-            def blocks() -> Iterator[Array]:
-                for rows, _, raw in tiles:
-                    block, sums = preparer.weighted(preparer.dense(raw), preparer.shift, None, rows)
-                    total[:] += sums
-                    yield _with_roots_first(preparer, block, rows) if for_qr else block
+            def prepare(rows: slice, _: slice, raw: Array) -> Array:
+                block, sums = preparer.weighted(preparer.dense(raw), preparer.shift, None, rows)
+                total[:] += sums
+                return _with_roots_first(preparer, block, rows) if for_qr else block
 
-            return work(backend, blocks()), total
+            return work(backend, starmap(prepare, tiles)), total
 
         result, sums = self.reader.fold(run, lambda a, b: (merge(a[0], b[0]), a[1] + b[1]))
         self._sums = self.backend.to_host(sums)
@@ -40,12 +38,12 @@ class RowView(View):
     def _best_shift(self) -> Array:
         source, backend = self.reader.source, self.backend
         if hasattr(self, "moments"):
-            return storable(np, self.moments.mean, source.dtype)
+            return round_shift(np, self.moments.mean, (self.moments.scatter / self.count) ** 0.5, source.dtype)
         if self.frame.shift is not None:
             return self.frame.shift
         pieces = source.sample(min(max(2**16 // self.order, 8), 256, self.reader.cut.size))
         sample = np.concatenate([backend.to_host(dense(piece)) for piece in pieces])
-        return near_mean(np, sample, source.dtype, dither=True)
+        return near_mean(np, sample, source.dtype)
 
     def _record_squares(self, squares: Array, dtype: np.dtype[Any]) -> None:
         self._record(self.frame.shift, self._sums, self.backend.to_host(squares), dtype)
@@ -59,9 +57,7 @@ class RowView(View):
         moments, backend = self.moments, self.backend
         excess = backend.asarray(moments.sums / self.count**0.5)
         products -= excess[:, None] * excess
-        return moments.finish_scatter(backend, products), backend.asarray(
-            moments.scaled(moments.squares**0.5)
-        )
+        return moments.finish_scatter(backend, products), backend.asarray(moments.scaled(moments.squares**0.5))
 
     def finish_root(self, triangle: Array) -> Array:
         self._record_squares((triangle[:, 1:] ** 2).sum(axis=0), F64)
@@ -86,7 +82,7 @@ class RowView(View):
                 scores -= centre  # Centring here, between the products, keeps the mean from being squared.
                 if preparer.roots is not None:
                     scores *= preparer.roots[rows, None] ** 2
-                total += backend.matmul(block.T, scores)
+                total += backend.matmul(transposed(block), scores)
                 mass += scores.sum(axis=0, dtype=F64)
             return total, mass
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpupca.backends.base import Array, Backend
 from gpupca.sources.dtypes import F64, is_whole
-from gpupca.sources.sparse import is_sparse, with_values
+from gpupca.sources.sparse import is_sparse, transposed, with_values
 from gpupca.views.frame import Frame, Preparer, storable
 from gpupca.views.reader import Reader, Tiles, add_each
 
@@ -39,7 +39,7 @@ def _like(block: Array, values: Array) -> Array:
 
 def _column_sums(backend: Backend, block: Array, weights: Array | None) -> Array:
     weights = backend.xp.ones(block.shape[0]) if weights is None else weights
-    return backend.matmul(block.T, weights[:, None])[:, 0]
+    return backend.matmul(transposed(block), weights[:, None])[:, 0]
 
 
 def _complete_rows(reader: Reader) -> Array:
@@ -76,9 +76,7 @@ def _present_mean(reader: Reader, weights: Array | None, gaps: bool) -> Array:
     sums, present = map(reader.backend.to_host, reader.fold(total, add_each))
     if not np.isfinite(sums).all():
         reader.refuse_bad_values(allow_nan=gaps)
-    return np.divide(
-        sums, present, out=np.zeros(d), where=present > 1e-14 * (n if weights is None else weights.sum())
-    )
+    return np.divide(sums, present, out=np.zeros(d), where=present > 1e-14 * (n if weights is None else weights.sum()))
 
 
 def sparse_sums(reader: Reader, frame: Frame, count: float) -> tuple[Array, Array, Array]:
