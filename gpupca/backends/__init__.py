@@ -28,6 +28,11 @@ def choose(device: str, card: int | None, repays_transfer: bool) -> Backend:
         raise
 
 
+def holding(card: int | None) -> Backend:
+    """The backend whose memory an array is in."""
+    return CPU if card is None else cuda.open_device(card)
+
+
 def describe() -> list[str]:
     """One line for each device, or for why CUDA cannot be used."""
     return [f"cpu: {CPU.lanes()} threads, {CPU.free_memory() / 1e9:.1f} GB free", *cuda.describe()]

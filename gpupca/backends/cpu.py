@@ -9,7 +9,7 @@ import numpy as np
 
 from gpupca.backends import lapack
 from gpupca.backends.base import FLOAT32, FLOAT64, Array, Backend, Blocks, Feed, Rung, Sink, Speeds, T, Work
-from gpupca.backends.memory import free_host_memory
+from gpupca.backends.memory import recently_free
 from gpupca.backends.threads import BLAS, IN_LANE, in_lanes, threads_for
 
 _RUN = 256  # terms that a float32 sum takes before it moves to float64
@@ -34,7 +34,7 @@ class Cpu:
             yield
 
     def free_memory(self) -> int:
-        return free_host_memory()
+        return recently_free()
 
     def rungs(self, dtype: np.dtype[Any]) -> tuple[Rung, ...]:
         return FLOAT32, FLOAT64

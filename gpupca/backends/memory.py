@@ -1,7 +1,9 @@
 """How much host memory is free, within a container's limit."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
+from time import monotonic
 
 # Mount, limit, usage, and the page cache that the kernel would give back: cgroup versions 2 and 1.
 _CGROUPS = {
@@ -13,6 +15,16 @@ _CGROUPS = {
         "total_inactive_file",
     ),
 }
+
+
+def recently_free() -> int:
+    """Asking takes as long as a modest fit, so an answer serves for a tenth of a second."""
+    return _free_at(int(10 * monotonic()))
+
+
+@lru_cache(maxsize=1)
+def _free_at(tick: int) -> int:
+    return free_host_memory()
 
 
 def free_host_memory(root: Path = Path("/")) -> int:

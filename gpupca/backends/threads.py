@@ -47,7 +47,7 @@ class BlasThreads:
         """BLAS's own count, which follows OMP_NUM_THREADS, joblib and threadpoolctl."""
         with self._lock:
             counts = self._before.values() or [blas.get_num_threads() for blas in self._libraries()]
-            return max(counts, default=os.cpu_count() or 1)
+            return max(counts, default=0) or os.cpu_count() or 1
 
     @contextmanager
     def limit(self, count: int) -> Iterator[None]:

@@ -53,10 +53,7 @@ def apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: An
         return out
     if isinstance(matrix, Stream):
         return np.concatenate([np.empty((0, width), model.dtype), *in_order(kind, model, matrix, options)])
-    job, home = (
-        Pass(kind, model, matrix, options),
-        backends.choose("cpu" if matrix.device is None else "cuda", matrix.device, False),
-    )
+    job, home = Pass(kind, model, matrix, options), backends.holding(matrix.device)
     maker = home if job.backend is home else CPU
     with maker.active():
         results = maker.xp.empty((matrix.shape[0], width), output_dtype(model, matrix.dtype))
@@ -69,7 +66,7 @@ def apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: An
 def in_order(kind: type[Kernel], model: Model, data: Any, options: Options) -> Iterator[Array]:
     """The results as consecutive host pieces of modest size, for a writer that cannot seek."""
     matrix, width, done = _open(kind, model, data), kind.widths(model)[1], 0
-    most = max(int(min(AMPLE, options.memory or AMPLE) / 4 / (8 * width)), 1)
+    most = max(int(min(AMPLE / 2, options.memory or AMPLE) / 4 / (8 * width)), 1)
     total = None if isinstance(matrix, Stream) else Layout.of(matrix).bytes
     with progress_bar(options, "transform", total) as progress:
         for chunk in chunks(matrix, model.feature_names if kind.takes_features else None):
@@ -142,10 +139,8 @@ def _checked_target(out: Any, rows: int | None, width: int) -> Any:
     target = out if target is None else target
     shape = tuple(getattr(target, "shape", ()))
     if len(shape) != 2 or shape[1] != width or rows not in (None, shape[0]) or np.dtype(target.dtype).kind != "f":
-        wanted = f"({'rows' if rows is None else rows}, {width})"
-        raise ValueError(
-            f"out must be a path or a float array of shape {wanted}, not {getattr(target, 'dtype', type(out).__name__)} {shape}."
-        )
+        wanted, given = f"({'rows' if rows is None else rows}, {width})", getattr(target, "dtype", type(out).__name__)
+        raise ValueError(f"out must be a path or a float array of shape {wanted}, not {given} of shape {shape}.")
     return target
 
 

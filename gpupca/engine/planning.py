@@ -13,7 +13,7 @@ from gpupca.solvers.spectrum import Wanted
 from gpupca.sources.base import ROWS, Source
 from gpupca.sources.dtypes import F32, is_narrow
 
-AMPLE = 2**26  # bytes that a job may take without asking what is free
+AMPLE = 2**27  # bytes that a job may take without asking what is free
 
 
 class Plan(NamedTuple):
@@ -23,18 +23,19 @@ class Plan(NamedTuple):
     rungs: tuple[Rung, ...]
 
     def __str__(self) -> str:
-        route = self.route
+        route, first = self.route, FLOAT64 if self.route.solver == "full" else self.rungs[0]
         passes = f"{'about ' * (route.solver == 'krylov')}{route.passes:.0f} pass{'es' * (route.passes != 1)}"
         return (
-            f"{route.solver} on {self.backend.name} in {FLOAT64.name if route.solver == 'full' else self.rungs[0].name}: "
+            f"{route.solver} on {self.backend.name} in {first.name}: "
             f"{passes} over blocks of {route.size:,} {'rows' if route.axis == ROWS else 'columns'}, "
             f"{route.lanes} at a time; peak working memory {format_bytes(route.bytes)}"
         )
 
 
-def choose_backend(source: Source, options: Options, cpu_seconds: float) -> Backend:
+def choose_backend(source: Source, options: Options, cpu_seconds: float, repeats: float = 1) -> Backend:
     """A card repays its start-up and the transfer only if the CPU would take longer than both."""
-    return backends.choose(options.device, source.device, cpu_seconds > 0.5 + Layout.of(source).bytes / 1e10)
+    saved = repeats * (cpu_seconds - Layout.of(source).bytes / 1e10)
+    return backends.choose(options.device, source.device, saved > 0.5)
 
 
 def budget(backend: Backend, options: Options, needed: float = math.inf) -> float:
@@ -54,34 +55,28 @@ def refusal(needed: float, memory: float, options: Options, mend: str = "") -> B
     )
 
 
-def make_plan(source: Source, options: Options, wanted: Wanted, solvers: tuple[str, ...] = ()) -> Plan:
-    """`solvers` narrows the choice where the options leave it open."""
-    if options.solver != "auto":
-        solvers = (options.solver,)
-    float32 = wanted.tol >= 1e-5
+def make_plan(source: Source, options: Options, wanted: Wanted, repeats: float = 1) -> Plan:
+    """`repeats` is how many such matrices the device is chosen for."""
+    float32, named = wanted.tol >= 1e-5, options.solver != "auto"
     job = Job(Layout.of(source), wanted.count, wanted.share is not None, float32)
 
-    def candidates(backend: Backend, memory: float) -> list[Route]:
-        every = routes(job, Machine.of(backend, options.threads, memory))
-        return sorted(every, key=lambda route: route.solver not in solvers) if solvers else list(every)
+    def every(backend: Backend, memory: float) -> tuple[Route, ...]:
+        return routes(job, Machine.of(backend, options.threads, memory))
 
-    ample = candidates(CPU, math.inf)
-    backend = choose_backend(source, options, ample[0].seconds)
-    if backend is not CPU:
-        ample = candidates(backend, math.inf)
-    memory = budget(backend, options, 8 * ample[0].bytes)  # with room for the rungs above
-    fitting = [route for route in candidates(backend, memory) if route.bytes <= memory]
-    if ample[0].bytes <= memory:  # Then the plan does not depend on how much is free.
-        fitting.insert(0, ample[0])
-    if not fitting or (solvers and fitting[0].solver not in solvers):
-        needed = min(route.bytes for route in candidates(backend, 0) if not solvers or route.solver in solvers)
+    def allowed(backend: Backend, memory: float) -> list[Route]:
+        return [route for route in every(backend, memory) if options.solver in ("auto", route.solver)]
+
+    backend = choose_backend(source, options, allowed(CPU, math.inf)[0].seconds, repeats)
+    route = allowed(backend, math.inf)[0]
+    memory = budget(backend, options, 3 * route.bytes)  # with room for the rungs above
+    if route.bytes > memory:  # Only then does the plan depend on how much is free.
+        route = min(allowed(backend, memory), key=lambda route: (route.bytes > memory, route.seconds))
+    if route.bytes > memory:
+        needed = min(route.bytes for route in allowed(backend, 0))
         if needed == math.inf:
             raise BudgetError(f'The matrix is too large for svd_solver="{options.solver}". Use "auto".')
         raise refusal(
-            needed,
-            memory,
-            options,
-            ', or use svd_solver="auto"' if solvers else ", or ask for fewer components",
+            needed, memory, options, ', or use svd_solver="auto"' if named else ", or ask for fewer components"
         )
     rungs = backend.rungs(source.dtype if is_narrow(source.dtype) else F32) if float32 else (FLOAT64,)
-    return Plan(backend, fitting[0], tuple(sorted(fitting, key=lambda route: route.seconds)), rungs)
+    return Plan(backend, route, tuple(other for other in every(backend, memory) if other.bytes <= memory), rungs)

@@ -24,8 +24,8 @@ class Fitted:
         self.attributes: dict[str, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The attributes would come back writable, and the rows' card may not be there."""
-        return Fitted, (self._model, self.rows and replace(self.rows, device="cpu"))
+        """The attributes would come back writable."""
+        return Fitted, (self._model, self.rows)
 
     @property
     def model(self) -> Model:

@@ -40,9 +40,7 @@ class Basis:
         old, count, to_host = len(self), len(block), self.backend.to_host
         self._rows[self._locked + old : self._locked + old + count] = block
         self.projection = np.pad(self.projection, (0, count))
-        for _ in range(
-            2 if self._locked else 0
-        ):  # Whatever is left of them grows up to 1e24 times faster than the rest.
+        for _ in range(2 if self._locked else 0):  # What is left of them grows up to 1e24-fold a pass.
             self._project_out(product, self._rows[: self._locked])
         # Clearing the recent rows first leaves only rounding for the one sweep over the whole basis.
         columns = np.zeros((count, len(self)))
