@@ -107,15 +107,25 @@ def test_a_rungs_stated_error_holds_on_other_data(card):
     assert relative_error(card.cross(card.asarray(X), rung).get(), X) < 5 * rung.error + 1e-6
 
 
+@pytest.mark.parametrize("layout", ["rows", "columns", "sliced"])
+def test_values_on_a_grid_are_multiplied_without_bias(card, layout):
+    X = np.where(normal(4200, 259) > 0, np.float32(1.00048), np.float32(-1.00048))  # TF32 makes these 1
+    rung = card.rungs(np.dtype(np.float16))[0]
+    product = card.cross(LAYOUTS[layout](card.asarray(X)), rung)
+    assert relative_error(product.get(), LAYOUTS[layout](X)) < 5e-5
+
+
 @pytest.mark.parametrize(
     ("hardware", "dtype", "names"),
     [
-        ({}, "float32", "tf32 float32 float64"),
-        ({}, "float16", "tf32 float32 float64"),
-        ({}, "int16", "tf32 float32 float64"),
+        ({}, "float32", "tf32 tf32x2 float32 float64"),
+        ({}, "float16", "tf32x2 float32 float64"),
+        ({}, "int16", "tf32x2 float32 float64"),
+        ({"capability": (8, 9)}, "float32", "tf32 float32 float64"),
+        ({"capability": (8, 9)}, "float16", "float32 float64"),
         ({}, "uint8", "float16 float32 float64"),
         ({}, "bool", "float16 float32 float64"),
-        ({"tf32": "truncate"}, "float32", "float32 float64"),
+        ({"tf32": "truncate"}, "float32", "tf32x2 float32 float64"),
         ({"tf32": "unsupported"}, "float32", "float32 float64"),
         ({"capability": (7, 5)}, "float32", "float32 float64"),
         ({"capability": (7, 5)}, "int8", "float16 float32 float64"),

@@ -66,8 +66,8 @@ def test_describe_lists_memory_and_the_rungs_that_passed():
     with installed(2, memory=8 * 10**9) as machine:
         machine.cards[1].tf32 = "truncate"
         assert cuda.describe() == [
-            "cuda:0: Stand-in, 8.0 of 8.0 GB free, rungs: float16, tf32, float32, float64",
-            "cuda:1: Stand-in, 8.0 of 8.0 GB free, rungs: float16, float32, float64",
+            "cuda:0: Stand-in, 8.0 of 8.0 GB free, rungs: float16, tf32, tf32x2, float32, float64",
+            "cuda:1: Stand-in, 8.0 of 8.0 GB free, rungs: float16, tf32x2, float32, float64",
         ]
 
 

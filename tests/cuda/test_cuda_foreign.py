@@ -47,6 +47,8 @@ def on_host(array):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "uint8"])
 def test_torch(place, dtype):
     torch = pytest.importorskip("torch")
+    if dtype == "bfloat16":
+        pytest.importorskip("ml_dtypes")
     if place == "cuda" and not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
     tensor = torch.tensor(X, device=place).to(getattr(torch, dtype)).requires_grad_(dtype != "uint8").T
@@ -100,9 +102,7 @@ class Tensor:
 
 @pytest.fixture
 def tensor(machine, monkeypatch):
-    monkeypatch.setitem(
-        sys.modules, "torch", SimpleNamespace(Tensor=Tensor, strided="strided", from_dlpack=Tensor)
-    )
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, strided="strided", from_dlpack=Tensor))
     import cupy
 
     with cupy.cuda.Device(1):

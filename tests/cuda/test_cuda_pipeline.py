@@ -30,7 +30,8 @@ def scatter(backend, feed):
     rung = backend.rungs(X.dtype)[0]
     shift, total = backend.xp.zeros(40, dtype=np.float32), backend.xp.zeros((40, 40))
     for _, block in feed:
-        block = block.toarray() if hasattr(block, "toarray") else block
+        if hasattr(block, "toarray"):
+            block = backend.matmul(block, backend.xp.eye(40, dtype=np.float32))
         total += backend.cross(backend.shift_and_sum(block, shift, None, rung.dtype)[0], rung)
     return total
 
@@ -191,7 +192,7 @@ def test_free_memory_respects_the_pools_limit(machine):
 
 
 def test_two_cards_work_from_two_threads_on_data_from_either(machine):
-    resident = cuda.open_device(0).asarray(X)
+    resident = cuda.open_device(0).asarray(np.repeat(X, 2, axis=1))[:, ::2]
 
     def run(index, matrix):
         card = cuda.open_device(index)

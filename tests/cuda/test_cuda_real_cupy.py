@@ -44,9 +44,7 @@ def signature(function):
         match = re.match(r"[\w.]+\((.*?)\)(?: ->.*)?$", (function.__doc__ or "").partition("\n")[0])
     if not match:
         return None
-    parameters = re.sub(
-        r"(?:[\w.]+ )+(?=\w)", "", re.sub(r"=[^,(]*(\([^)]*\))?", "=None", match[1].replace("\\", ""))
-    )
+    parameters = re.sub(r"(?:[\w.]+ )+(?=\w)", "", re.sub(r"=[^,(]*(\([^)]*\))?", "=None", match[1].replace("\\", "")))
     return inspect.signature(eval(f"lambda {parameters}: None"))
 
 
@@ -111,10 +109,7 @@ def test_the_stand_in_has_no_name_that_cupy_lacks():
         *(f"cuda.Stream.{method}" for method in ("record", "wait_event", "synchronize")),
         *(f"cuda.Event.{method}" for method in ("record", "synchronize")),
         "cuda.Device.synchronize",
-        *(
-            f"cuda.MemoryPool.{method}"
-            for method in ("free_bytes", "used_bytes", "get_limit", "free_all_blocks")
-        ),
+        *(f"cuda.MemoryPool.{method}" for method in ("free_bytes", "used_bytes", "get_limit", "free_all_blocks")),
     ],
 )
 def test_the_stand_ins_methods_take_only_cupys_keywords(name):

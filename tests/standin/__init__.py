@@ -27,9 +27,7 @@ def installed(cards=1, *, compiled=False, **card):
         yield machine.current
     finally:
         _forget_cards()
-        _bound.update(
-            {name: module for name, module in _remove_modules().items() if name.startswith(BACKEND)}
-        )
+        _bound.update({name: module for name, module in _remove_modules().items() if name.startswith(BACKEND)})
         _add_modules(before)
         machine.current = outer
 
@@ -40,9 +38,7 @@ def _forget_cards():
 
 
 def _remove_modules():
-    removed = {
-        name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(("cupy", BACKEND))
-    }
+    removed = {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(("cupy", BACKEND))}
     for name in removed:
         if name.startswith(BACKEND):
             vars(sys.modules[BACKEND[:-1]]).pop(name.removeprefix(BACKEND), None)

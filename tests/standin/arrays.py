@@ -24,9 +24,7 @@ class ndarray:
     __hash__ = None
 
     def __init__(self, values):
-        if (
-            values.dtype.kind not in "biufc" and values.dtype.name != "bfloat16"
-        ) or values.dtype.char in "gG":
+        if (values.dtype.kind not in "biufc" and values.dtype.name != "bfloat16") or values.dtype.char in "gG":
             raise ValueError(f"Unsupported dtype {values.dtype}")
         if not values.dtype.isnative:
             raise machine.Misuse("a card reads only its own byte order")
@@ -131,9 +129,7 @@ def values_of(x):
     """What NumPy should be given for an argument of a CuPy function."""
     if isinstance(x, ndarray):
         if x._memory.card is not machine.card():
-            raise ValueError(
-                f"The device where the array resides ({x.device.id}) is different from the current device"
-            )
+            raise ValueError(f"The device where the array resides ({x.device.id}) is different from the current device")
         if (stream := machine.get_current_stream()).queue:
             stream.run()
         return x._values

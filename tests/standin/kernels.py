@@ -47,9 +47,7 @@ class RawKernel:
                 raise machine.Misuse(f"{self.name} was given a {type(argument)}")
         args = values_of(args)
         if machine.current.compiled:
-            words = [
-                ctypes.c_int64(a.ctypes.data if isinstance(a, np.ndarray) else int(a or 0)) for a in args
-            ]
+            words = [ctypes.c_int64(a.ctypes.data if isinstance(a, np.ndarray) else int(a or 0)) for a in args]
             getattr(_build(self.code), f"launch_{self.name}")(grid, block, *words)
         else:
             with np.errstate(all="ignore"):

@@ -11,7 +11,8 @@ from tests.standin.arrays import call, ndarray
 # Their first argument is an array or a scalar.
 FUNCTIONS = """
     abs absolute add all allclose amax amin any append arccos argmax argmin argsort around array_equal
-    array_split atleast_1d atleast_2d average bincount broadcast_to cbrt ceil clip copy copysign copyto
+    array_split atleast_1d atleast_2d average bincount
+    bitwise_and broadcast_to cbrt ceil clip copy copysign copyto
     count_nonzero cos cumprod cumsum diag diagflat diagonal diff divide equal exp exp2 expand_dims
     fill_diagonal flip floor floor_divide fmax fmin frexp full_like greater greater_equal hypot isclose
     isfinite isin isinf isnan ldexp less less_equal log log10 log1p log2 logical_and logical_not logical_or
@@ -54,6 +55,8 @@ def empty_like(prototype, dtype=None):
 def array(obj, dtype=None, copy=True, order="K"):
     if isinstance(obj, ndarray):
         here = obj._memory.card is machine.card()
+        if not here and order == "K" and not obj.flags.forc:
+            raise NotImplementedError("CuPy cannot copy non-contiguous array between devices.")
         return ndarray(np.array(obj._values, dtype, copy=True if copy or not here else None, order=order))
     if isinstance(obj, list | tuple) and obj and all(isinstance(item, ndarray) for item in obj):
         obj = arrays.values_of(obj)
@@ -109,17 +112,12 @@ CONTENTS = {
         "ascontiguousarray": _contiguous(np.ascontiguousarray),
         "asfortranarray": _contiguous(np.asfortranarray),
         "asnumpy": lambda a: a.get() if isinstance(a, ndarray) else np.asarray(a),
-        "result_type": lambda *args: np.result_type(
-            *(a.dtype if isinstance(a, ndarray) else a for a in args)
-        ),
+        "result_type": lambda *args: np.result_type(*(a.dtype if isinstance(a, ndarray) else a for a in args)),
         "get_default_memory_pool": machine.MemoryPool,
         "get_default_pinned_memory_pool": machine.PinnedMemoryPool,
     },
     "cupy.linalg": {
-        **{
-            n: libraries.factorisation(n)
-            for n in ("cholesky", "eigh", "eigvalsh", "inv", "qr", "solve", "svd")
-        },
+        **{n: libraries.factorisation(n) for n in ("cholesky", "eigh", "eigvalsh", "inv", "qr", "solve", "svd")},
         "norm": _function(np.linalg.norm),
         "LinAlgError": np.linalg.LinAlgError,
     },
@@ -136,8 +134,7 @@ CONTENTS = {
     "cupy_backends.cuda.api": {},
     "cupy_backends.cuda.api.runtime": _RUNTIME,
     "cupy_backends.cuda.libs": {},
-    "cupy_backends.cuda.libs.cublas": libraries.CUBLAS
-    | _named(libraries.CUBLASError, libraries.gemmStridedBatchedEx),
+    "cupy_backends.cuda.libs.cublas": libraries.CUBLAS | _named(libraries.CUBLASError, libraries.gemmStridedBatchedEx),
 }
 
 

@@ -85,6 +85,7 @@ class spmatrix:
         return SimpleNamespace(row=wrap(entries.row), col=wrap(entries.col), data=wrap(entries.data))
 
     def toarray(self, order=None):
+        machine.card().waits += 1  # it always looks for duplicates
         return ndarray(self._scipy().toarray(order=order))
 
     def sum(self, axis=None, dtype=None):

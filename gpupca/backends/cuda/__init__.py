@@ -14,9 +14,7 @@ INSTALL = (
     'In the gpupca checkout, run: pip install ".[cuda12]" (or ".[cuda13]" if nvidia-smi shows CUDA 13). '
     "Keep only one CuPy package installed."
 )
-DRIVER = (
-    "Check that nvidia-smi lists a card, that CUDA_VISIBLE_DEVICES allows it, and that Docker has --gpus all."
-)
+DRIVER = "Check that nvidia-smi lists a card, that CUDA_VISIBLE_DEVICES allows it, and that Docker has --gpus all."
 
 
 def open_device(index: int | None) -> "Cuda":

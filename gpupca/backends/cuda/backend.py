@@ -13,7 +13,7 @@ import numpy as np
 from gpupca.backends.base import FLOAT32, FLOAT64, Array, Blocks, Feed, Rung, Sink, Speeds, T, Work
 from gpupca.backends.cuda import columns, linalg, pipeline, products, rungs, sparse
 
-FAST_FLOAT64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}  # the data-centre cards' compute capabilities
+DATA_CENTRE = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}  # compute capabilities with fast float64
 # The CUDA libraries have no common class for running out of memory, but name the status in their messages.
 OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "_STATUS_ALLOC_FAILED")
 
@@ -59,11 +59,9 @@ class Cuda:
 
     def describe(self) -> str:
         with self.active():
-            passed = [rung.name for rung in map(self._test, (rungs.FLOAT16, rungs.TF32)) if rung]
+            passed = [rung.name for rung in map(self._test, (rungs.FLOAT16, rungs.TF32, rungs.SPLIT)) if rung]
             memory = f"{self.free_memory() / 1e9:.1f} of {self.total_memory / 1e9:.1f} GB free"
-        return (
-            f"{self.name}: {self.model}, {memory}, rungs: {', '.join([*passed, FLOAT32.name, FLOAT64.name])}"
-        )
+        return f"{self.name}: {self.model}, {memory}, rungs: {', '.join([*passed, FLOAT32.name, FLOAT64.name])}"
 
     def lanes(self) -> int:
         return 1
@@ -91,11 +89,15 @@ class Cuda:
             return max(min(free, limit - pool.used_bytes()), 0) if limit else free
 
     def rungs(self, dtype: np.dtype[Any]) -> tuple[Rung, ...]:
-        # A shifted 16-bit value no longer fits in 16 bits, so only 8-bit data can use float16.
-        tensor = self._test(rungs.FLOAT16 if dtype.kind in "biu" and dtype.itemsize == 1 else rungs.TF32)
-        return (tensor, FLOAT32, FLOAT64) if tensor else (FLOAT32, FLOAT64)
+        if dtype.itemsize == 1:
+            tensor = [rungs.FLOAT16]
+        else:
+            tensor = [rungs.SPLIT] if dtype.itemsize == 2 else [rungs.TF32, rungs.SPLIT]
+        return (*filter(None, map(self._test, tensor)), FLOAT32, FLOAT64)
 
     def _test(self, rung: Rung) -> Rung | None:
+        if rung == rungs.SPLIT and self.capability not in DATA_CENTRE:
+            return None  # elsewhere, two TF32 products take as long as one in float32
         if rung not in self._tested:
             with self.active():
                 self._tested[rung] = rungs.tested(rung, self.capability)
@@ -129,7 +131,7 @@ class Cuda:
         return columns.squares(block)
 
     def cross(self, block: Array, rung: Rung) -> Array:
-        return products.cross(block.astype(rung.dtype, copy=False), tf32=rung.name == rungs.TF32.name)
+        return rungs.cross(block.astype(rung.dtype, copy=False), rung)
 
     def matmul(self, a: Array, b: Array) -> Array:
         dtype = np.promote_types(np.promote_types(a.dtype, np.float32), np.promote_types(b.dtype, np.float32))
@@ -146,12 +148,12 @@ class Cuda:
 def _speeds(capability: tuple[int, int], processors: int) -> Speeds:
     """Estimates from data sheets, scaled by the card's number of multiprocessors."""
     float32 = processors * (3.5e11 if capability > (8, 0) else 1.7e11)
-    fast = capability in FAST_FLOAT64
+    fast = capability in DATA_CENTRE
     memory = processors * (9e9 if fast else 3.5e9)
     return Speeds(
         float32=float32,
         float64=float32 if fast else float32 / 48,
-        symmetric=1.0,
+        symmetric=0.15 if fast and capability >= (8, 0) else 1.0,  # these have fast tensor cores for B.T @ B
         sparse=memory,
         memory=memory,
         transfer=2e10,

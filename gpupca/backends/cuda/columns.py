@@ -44,7 +44,7 @@ def source(stored: str, math: str, out: str) -> str:
 
 def shifted(block: Array, shift: Array, factor: Array | None, dtype: np.dtype[Any]) -> tuple[Array, Array]:
     """`(block - shift) * factor` as `dtype`, and a row of partial sums for each of its columns."""
-    out = _aligned(block.shape[::-1], dtype).T if _runs_down(block) else _aligned(block.shape, dtype)
+    out = _aligned_like(block, dtype)
     shift = cupy.ascontiguousarray(shift)
     if factor is not None:
         factor = cupy.ascontiguousarray(factor, dtype=shift.dtype)
@@ -57,6 +57,16 @@ def shifted(block: Array, shift: Array, factor: Array | None, dtype: np.dtype[An
 def squares(block: Array) -> Array:
     double = np.dtype(np.float64)
     return _sweep(_kernel("square_columns", block.dtype, double, double), block).sum(axis=1)
+
+
+def halves(block: Array) -> tuple[Array, Array]:
+    """A float32 block as the leading 11 bits of each value, which TF32 holds exactly, and the rest."""
+    if _runs_down(block):  # CuPy's own kernels run along rows
+        high, low = halves(block.T)
+        return high.T, low.T
+    high, low = _aligned_like(block, block.dtype), _aligned_like(block, block.dtype)
+    cupy.bitwise_and(block.view(np.uint32), np.uint32(0xFFFFE000), out=high.view(np.uint32))
+    return high, cupy.subtract(block, high, out=low)
 
 
 @cache
@@ -84,8 +94,10 @@ def _strides(array: Array) -> list[np.int64]:
     return [np.int64(stride // array.itemsize) for stride in array.strides]
 
 
-def _aligned(shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
+def _aligned_like(block: Array, dtype: np.dtype[Any]) -> Array:
     """An empty matrix whose rows, unless short, start at multiples of 16 bytes, as tensor cores prefer."""
-    rows, columns = shape
+    if _runs_down(block):
+        return _aligned_like(block.T, dtype).T
+    rows, columns = block.shape
     padding = -columns % (16 // np.dtype(dtype).itemsize) if columns > 64 else 0
     return cupy.empty((rows, columns + padding), dtype=dtype)[:, :columns]

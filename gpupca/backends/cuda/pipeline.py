@@ -25,19 +25,16 @@ def resident(array: Array) -> bool:
 
 def place(array: Array) -> Array:
     """The array, dense or sparse, on the current card."""
-    if sparse.on_card(array) and array.data.device.id == cupy.cuda.Device().id:
-        return array
-    if sparse.on_card(array):
-        with array.data.device:
+    if resident(array):
+        home = (array.data if sparse.on_card(array) else array).device
+        if home.id == cupy.cuda.Device().id:
+            return array
+        with home:  # CuPy's copy between cards refuses strided arrays, and does not order the cards' streams
             array = array.get()
     if scipy.sparse.issparse(array):
         array = sparse.tidy(array)
         arrays = [cupy.asarray(part, dtype=dtype) for part, dtype in sparse.parts(array)]
         return sparse.assemble(arrays, array.format, array.shape)
-    if isinstance(array, cupy.ndarray):
-        if array.device.id != cupy.cuda.Device().id:
-            array.device.synchronize()  # streams on different cards are not ordered
-        return cupy.asarray(array)
     array = np.asarray(array)
     return cupy.asarray(array.astype(device_dtype(array.dtype), copy=False))
 
@@ -67,12 +64,12 @@ def drain(pieces: Feed, out: Sink) -> None:
             out[span] = piece
         return
     with closing(Ring()) as ring:
-        stores: deque[Callable[[], None]] = deque()
+        store = None
         for span, piece in pieces:
-            stores.append(_download(ring, span, piece, out))
-            if len(stores) > 1:
-                stores.popleft()()
-        for store in stores:
+            if store:
+                store()
+            store = _download(ring, span, piece, out)
+        if store:
             store()
 
 

@@ -33,8 +33,8 @@ def matmul(a: Array, b: Array) -> Array:
     return out[0]
 
 
-def cross(block: Array, tf32: bool = False) -> Array:
-    """`block.T @ block`. Runs of rows are multiplied in batches, and the batch is summed in float64."""
+def cross(block: Array, other: Array, tf32: bool = False) -> Array:
+    """`block.T @ other`, of one shape. Runs of rows are multiplied in batches, and summed in float64."""
     rows, columns = block.shape
     dtype = np.promote_types(block.dtype, np.float32)
     if not block.size:
@@ -47,9 +47,9 @@ def cross(block: Array, tf32: bool = False) -> Array:
     start = 0
     while start < rows:
         runs = max(min((rows - start) // run, len(stack)), 1)
-        part = block[start : start + runs * run]
-        _multiply_runs(part.T, part, stack[:runs], tf32=tf32, add=start > 0)
-        start += len(part)
+        part = slice(start, start + runs * run)
+        _multiply_runs(block[part].T, other[part], stack[:runs], tf32=tf32, add=start > 0)
+        start = part.stop
     return stack[0] if len(stack) == 1 else stack.sum(axis=0, dtype=np.float64)
 
 

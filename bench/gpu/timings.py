@@ -1,0 +1,96 @@
+"""The timings, which `python -m bench.gpu` runs under pytest-benchmark. Each result is logged as it comes."""
+
+import json
+import os
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bench.gpu import workloads
+from bench.gpu.contenders import CONTENDERS, Case
+from gpupca.backends import cuda
+from tests.standin import installed
+
+TINY = os.environ["GPUPCA_BENCH_MODE"] == "tiny"
+ROUND_SECONDS = 1.5  # for all of a contender's warm rounds, if more than one fits
+
+
+def log(**record):
+    with Path(os.environ["GPUPCA_BENCH_LOG"]).open("a") as file:
+        print(json.dumps(record), file=file)
+
+
+@pytest.fixture(scope="module")
+def xp():
+    with installed() if TINY else nullcontext():
+        import cupy
+
+        yield cupy
+
+
+def timed(xp, benchmark, call):
+    """The call's result, the seconds of its first run, and the median of the later ones."""
+
+    def run():
+        result = call()
+        xp.cuda.Device().synchronize()
+        return result
+
+    xp.cuda.Device().synchronize()
+    start = time.perf_counter()
+    run()
+    cold = time.perf_counter() - start
+    result = benchmark.pedantic(run, rounds=1 if TINY else int(np.clip(ROUND_SECONDS / cold, 1 + (cold < 5), 9)))
+    return result, cold, benchmark.stats["median"]
+
+
+@pytest.mark.parametrize("limit", ["copy", "tf32", "upload"])
+def test_limits(xp, benchmark, limit):
+    import cupyx
+
+    card, order = cuda.open_device(None), 64 if TINY else 2**14
+    square = xp.random.default_rng(0).standard_normal((order, order), dtype=np.float32)
+    if limit == "copy":
+        work, call = 2 * square.nbytes, square.copy  # read and written
+    elif limit == "tf32":
+        rung = card.rungs(square.dtype)[0]
+        work, call = 2 * order**3, lambda: card.cross(square, rung)
+    else:
+        pinned = cupyx.empty_pinned(square.shape, dtype=square.dtype)
+        work, call = square.nbytes, lambda: square.set(pinned)
+    log(limit=limit, rate=work / timed(xp, benchmark, call)[2], card=card.describe())
+
+
+@pytest.fixture(scope="module", params=workloads.WORKLOADS)
+def problem(request, xp):
+    workload = workloads.WORKLOADS[request.param]
+    room = xp.cuda.runtime.memGetInfo()[0]
+    if workload.on_host and hasattr(os, "sysconf"):
+        room = min(room, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    workload = workload.tiny() if TINY else workload.within(0.4 * room)
+    X = workloads.make(xp, workload)
+    return request.param, workload, X, workloads.exact_variances(xp, X, workload.k)
+
+
+@pytest.mark.parametrize("contender", CONTENDERS)
+def test_fit(xp, benchmark, problem, contender):
+    name, workload, X, exact = problem
+    row = {"workload": name, "contender": contender, "shape": workload.shape, "k": workload.k}
+    log(**row, status="failed: did not finish")  # stands if the process is stopped or crashes
+    xp.get_default_memory_pool().free_all_blocks()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+    try:
+        variances, cold, warm = timed(xp, benchmark, CONTENDERS[contender](Case(xp, X, workload.k, TINY)))
+    except pytest.skip.Exception as reason:
+        log(**row, status=f"skipped: {reason}")
+        raise
+    except Exception as error:
+        log(**row, status=f"failed: {type(error).__name__}: {' '.join(str(error).split())[:120]}")
+        raise
+    error = float(np.abs(np.sqrt(variances[: len(exact)] / exact) - 1).max())
+    log(**row, status="ok", cold=cold, warm=warm, error=error, work=workload.work)
