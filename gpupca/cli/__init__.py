@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from gpupca import __version__
-from gpupca.cli.applying import inverse, transform
+from gpupca.cli.applying import inverse, monitor, transform
 from gpupca.cli.exporting import export
 from gpupca.cli.fitting import demo, fit
 from gpupca.cli.showing import devices, info
@@ -54,7 +54,7 @@ def _in_words(error: BaseException) -> str:
 
 @click.group(
     cls=Commands,
-    commands=[demo, fit, transform, inverse, export, info, devices],
+    commands=[demo, fit, transform, inverse, monitor, export, info, devices],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="gpupca")

@@ -1,13 +1,17 @@
 """The commands that apply a saved model to rows."""
 
+import json
 import re
 from pathlib import Path
 
 import click
+import numpy as np
 
 from gpupca import engine
+from gpupca.backends.base import Array
 from gpupca.cli import flags
 from gpupca.cli.steps import (
+    applying,
     check_outputs,
     feature_names,
     note,
@@ -17,11 +21,13 @@ from gpupca.cli.steps import (
     write_rows,
     write_scores,
 )
+from gpupca.engine.diagnostics import Monitor
 from gpupca.engine.kernels import Reconstruction
 from gpupca.formats import Scan, scan
 from gpupca.formats.refusals import listed
 from gpupca.formats.writers import output_format
 from gpupca.model import Model, load
+from gpupca.model.limits import control_limits
 
 
 def _open(model_file: Path, data: tuple[str, ...], output: Path, reading: flags.Keywords) -> tuple[Model, Scan]:
@@ -86,3 +92,57 @@ def inverse(
     with placing_bad_values(found, wanted, "Fill it, or remove the row."):
         rows = engine.in_order(Reconstruction, model, found.matrix(wanted if named else None), options)
         write_rows(output, feature_names(model), rows, found)
+
+
+@click.command(short_help="Write T2 and Q for each row, and count the alarms.")
+@flags.model
+@flags.data
+@flags.output
+@click.option(
+    "--level",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    default=0.99,
+    metavar="P",
+    help="The share of normal rows within each limit. [default: 0.99]",
+)
+@flags.as_json
+@flags.reading
+@flags.running
+def monitor(
+    model_file: Path,
+    data: tuple[str, ...],
+    output: Path,
+    level: float,
+    as_json: bool,
+    reading: flags.Keywords,
+    running: flags.Keywords,
+) -> None:
+    """Check DATA's rows against MODEL: Hotelling's T2 within its components, and the squared residual Q outside.
+
+    The output has T2, Q, T2_alarm and Q_alarm for each row. An alarm is 1 above the control limit.
+
+    \b
+    Example:
+      gpupca fit normal.csv --scale -k 11 -o model.npz
+      gpupca monitor model.npz today.csv -o alarms.csv
+    """
+    options = engine.Options(**running)
+    model, found = _open(model_file, data, output, reading)
+    limits, counts = control_limits(model, level), np.zeros(2, int)
+
+    def with_alarms(piece: Array) -> Array:
+        alarms = piece > np.array(limits)
+        counts[:] += alarms.sum(axis=0)
+        return np.hstack([piece, np.where(np.isnan(piece), piece, alarms)])
+
+    with applying(model, found):
+        pieces = map(with_alarms, engine.in_order(Monitor, model, found, options))
+        rows = write_rows(output, ["T2", "Q", "T2_alarm", "Q_alarm"], pieces, found)
+    facts: flags.Keywords = {"n_samples": rows, "level": level}
+    lines = []
+    for name, limit, count in zip(("T2", "Q"), limits, counts.tolist(), strict=True):
+        facts |= {f"{name.lower()}_limit": limit, f"{name.lower()}_alarms": count}
+        lines.append(
+            f"{name}: {count:,} of {rows:,} rows ({count / rows:.2%}) are above the {level:g} limit, {limit:.8g}"
+        )
+    click.echo(json.dumps(facts) if as_json else "\n".join(lines))

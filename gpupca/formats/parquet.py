@@ -10,11 +10,13 @@ from gpupca.backends.base import Array
 from gpupca.errors import require
 from gpupca.formats.refusals import Unreadable, listed, reading
 from gpupca.formats.table import IDENTIFIERS, LABEL_ROWS, ROW_NAMES, Labels, Request, Table, tidy
-from gpupca.formats.views import CHUNK_CELLS, Chunks, Matrix, Positions, pick
+from gpupca.formats.views import CHUNK_CELLS, Chunks, Matrix, Positions, pick, spill
+from gpupca.sources.base import ROWS, Cut
 
 pa, pq = require("pyarrow", "io"), require("pyarrow.parquet", "io")
 
 KIND = "Parquet"
+OPEN_BYTES, COLUMN_BYTES = 2**26, 3 * 2**20  # what may be open at once, and the most that one column holds open
 
 
 def read(path: Path, request: Request) -> Table:
@@ -34,11 +36,11 @@ def read(path: Path, request: Request) -> Table:
 class ParquetTable(Table):
     fields: dict[int, str]  # the stored name of the scalar column at each position
 
-    def batches(self, fields: Sequence[str], rows: int) -> Iterator[Any]:
+    def batches(self, fields: Sequence[str], rows: int, groups: Any = None) -> Iterator[Any]:
         # Without a buffer size, Arrow holds each column of a whole row group in memory.
-        buffer = max(2**24 // len(fields), 2**12) if len(fields) > 16 else 2**20
+        buffer = min(max(2**22 // len(fields), 2**12), 2**20)
         with reading(self.path, KIND), pq.ParquetFile(self.path, buffer_size=buffer, pre_buffer=False) as file:
-            yield from file.iter_batches(batch_size=rows, columns=list(fields))
+            yield from file.iter_batches(batch_size=rows, row_groups=groups, columns=list(fields))
 
     def labels(self, positions: Sequence[int]) -> Iterator[Labels]:
         if not set(positions) <= self.fields.keys():
@@ -75,14 +77,31 @@ class Columns(ParquetTable):
                 raise Unreadable(f"Column {field!r} of {self.path} holds {kind}, not numbers.")
         # Any column may have gaps, so integers become floats that hold them.
         wide = any(kind.bit_width > (32 if pa.types.is_floating(kind) else 16) for kind in types.values())
-        return Chunks(lambda: self._chunks(list(types), np.float64 if wide else np.float32))
+        return Chunks(lambda: self._chunks(list(types), pa.float64() if wide else pa.float32()))
 
-    def _chunks(self, fields: list[str], dtype: Any) -> Iterator[Array]:
-        for batch in self.batches(fields, max(CHUNK_CELLS // len(fields), 256)):
-            block = np.empty((len(fields), batch.num_rows), dtype)
-            for row, field in zip(block, fields, strict=True):
-                row[:] = _numbers(batch.column(field))
-            yield block.T
+    def _chunks(self, fields: list[str], kind: Any) -> Iterator[Array]:
+        with reading(self.path, KIND), pq.ParquetFile(self.path) as file:
+            groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+        # Arrow keeps a page and a dictionary open for each column. Where those are too many, a row group is
+        # unpacked a few columns at a time, through temporary files.
+        group_bytes = max((group.total_byte_size for group in groups), default=0)
+        band = max(int(OPEN_BYTES / min(2 * group_bytes / self.width + 1, COLUMN_BYTES)), 1)
+        if len(fields) <= band:
+            yield from self._blocks(fields, kind)
+            return
+        bands = [fields[at : at + band] for at in range(0, len(fields), band)]
+        for index, rows in ((index, group.num_rows) for index, group in enumerate(groups) if group.num_rows):
+            parts = [spill(self._blocks(names, kind, [index], True), (rows, len(names))) for names in bands]
+            for span in Cut(ROWS, max(CHUNK_CELLS // len(fields), 1)).spans(rows):
+                yield np.hstack([part.block(ROWS, span) for part in parts])
+            del parts
+
+    def _blocks(self, fields: list[str], kind: Any, groups: Any = None, by_rows: bool = False) -> Iterator[Array]:
+        schema = pa.schema([(field, kind) for field in fields])
+        for batch in self.batches(fields, max(CHUNK_CELLS // len(fields), 256), groups):
+            batch = batch.select(fields)
+            batch = batch if batch.schema.types == schema.types else batch.cast(schema, safe=False)
+            yield batch.to_tensor(null_to_nan=True, row_major=by_rows).to_numpy()
 
 
 class Embeddings(ParquetTable):
@@ -133,12 +152,12 @@ def _shown(name: str) -> str:
 
 
 def _numbers(column: Any) -> Array:
-    if pa.types.is_decimal(column.type) or pa.types.is_boolean(column.type):
-        column = column.cast(pa.float64())
-    return column.to_numpy(zero_copy_only=False)
+    column = column.cast(pa.float64()) if pa.types.is_decimal(column.type) else column
+    # `to_numpy` imports pandas, which costs more time and memory than a small file does.
+    return column.to_numpy(zero_copy_only=False) if column.null_count else np.from_dlpack(column)
 
 
 def _label(column: Any) -> Array:
     if pa.types.is_floating(column.type) or (pa.types.is_integer(column.type) and not column.null_count):
-        return column.to_numpy(zero_copy_only=False)
+        return _numbers(column)
     return np.array(["" if value is None else str(value) for value in column.to_pylist()], object)

@@ -108,14 +108,19 @@ def pick(matrix: Matrix, positions: Positions) -> Matrix:
 
 
 def settle(stream: Stream, shape: tuple[int, int]) -> Source:
-    """Chunks of one dtype with random access: in memory if few, or else in a file that goes with the source."""
+    """Chunks of one dtype with random access: in memory if few, or else on disk."""
     if math.prod(shape) * 8 <= SMALL_BYTES // 2:
         return ArraySource(np.concatenate(list(stream)))
+    return spill(stream, shape)
+
+
+def spill(chunks: Iterable[Array], shape: tuple[int, int]) -> Source:
+    """The chunks in a temporary file, which goes when the source does."""
     folder = tempfile.TemporaryDirectory(prefix="gpupca-", ignore_cleanup_errors=True)
     with ExitStack() as cleanup:
         path = Path(cleanup.enter_context(folder), "rows")
         with path.open("wb") as file:
-            for chunk in stream:
+            for chunk in chunks:
                 file.write(np.ascontiguousarray(chunk).data)
         source = BytesSource(str(path), shape, chunk.dtype, offset=0)
         weakref.finalize(source, cleanup.pop_all().close)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.io
+import scipy.stats
 from numpy.testing import assert_allclose
 
 from gpupca.cli import main
@@ -101,6 +102,23 @@ def test_exports_reproduce_the_scores(run, frame):
     rows = table.loc[list(frame)]
     assert_allclose((frame - rows["center"]) / rows["scale"] @ rows.iloc[:, 2:], scores, atol=1e-10)
     assert_allclose(table.loc["(variance)", "PC1":], variances)
+
+
+@pytest.mark.usefixtures("size")
+def test_monitor(run, frame):
+    variances, axes, _ = exact(frame)
+    new = frame.copy()
+    new.iloc[3] += 20 * variances[0] ** 0.5 * axes[0]
+    new.iloc[8] += 20 * variances[2] ** 0.5 * axes[2]
+    new.to_csv("new.csv")
+    run("fit data.csv -k 2 -o m.npz")
+    facts = json.loads(run("monitor m.npz new.csv -o alarms.csv --level 0.9999 --json").stdout)
+    table, scores = pd.read_csv("alarms.csv", index_col=0), (new - frame.mean()).to_numpy() @ axes.T
+    assert_allclose(table["T2"], (scores[:, :2] ** 2 / variances[:2]).sum(axis=1))
+    assert_allclose(table["Q"], (scores[:, 2:] ** 2).sum(axis=1))
+    assert [list(table.index[table[name] == 1]) for name in ("T2_alarm", "Q_alarm")] == [["s3"], ["s8"]]
+    assert (facts["t2_alarms"], facts["q_alarms"]) == (1, 1)
+    assert facts["t2_limit"] == pytest.approx(2 * (30**2 - 1) / (30 * 28) * scipy.stats.f.ppf(0.9999, 2, 28))
 
 
 def test_info(run, frame):

@@ -14,7 +14,7 @@ import scipy.sparse
 import zarr
 from numpy.testing import assert_array_equal
 
-from gpupca.formats import npz, scan, sparse, views
+from gpupca.formats import npz, parquet, scan, scanning, sparse, views
 from gpupca.sources.base import Source
 from gpupca.sources.sparse import dense
 from tests.formats.reading import labels, read, values
@@ -28,8 +28,9 @@ def folder(request, tmp_path, monkeypatch):
     if request.param != "small":
         for module in (npz, sparse, views):
             monkeypatch.setattr(module, "SMALL_BYTES", 0)
-        for module in (npz, views):
+        for module in (npz, parquet, scanning, views):
             monkeypatch.setattr(module, "CHUNK_CELLS", 50)
+        monkeypatch.setattr(parquet, "OPEN_BYTES", 1000)
     return tmp_path
 
 

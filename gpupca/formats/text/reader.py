@@ -56,7 +56,7 @@ class TextTable(Table):
         if not request.keep_totals:
             totals.check_labels(path, rows, rows[:1], self.text)
         cell_chars = sum(map(len, lines)) / sum(len(row.cells) for row in rows)
-        self.block_chars = int(CHUNK_CELLS * min(max(cell_chars, 2), 8))
+        self.block_chars = int(CHUNK_CELLS * min(max(cell_chars / 2, 1.5), 4))
         self.quick = not whole and self.width <= PANDAS_WIDTH
         if whole:
             self.rows = len(rows)
@@ -144,7 +144,7 @@ class TextTable(Table):
         import pandas as pd
 
         separator = r"\s+" if self.dialect.delimiter == SPACES else self.dialect.delimiter
-        options |= {"header": None, "keep_default_na": False, "skipinitialspace": True, "low_memory": False}
+        options |= {"header": None, "keep_default_na": False, "skipinitialspace": " " in text, "low_memory": False}
         try:
             return pd.read_csv(io.BytesIO(text.encode()), sep=separator, decimal=self.dialect.decimal, **options)
         except ValueError:
