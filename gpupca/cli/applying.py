@@ -84,7 +84,7 @@ def inverse(
         reading["labels"] = [*(reading["labels"] or ()), *others]
     found = open_data(scores, reading)
     check_outputs([output], [model_file, *found.paths])
-    if (width := len(found.parts[0].features)) != len(wanted):
+    if (width := found.parts[0].width) != len(wanted):
         raise ValueError(
             f"{found.paths[0]} has {width:,} columns of scores, but {model_file} gives {len(wanted):,}. "
             "Give scores from this model."

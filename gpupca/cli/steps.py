@@ -49,7 +49,8 @@ def placing_bad_values(found: Scan, names: Sequence[str] | None, mend: str) -> I
     try:
         yield
     except BadValue as bad:
-        column = repr(names[bad.column]) if names else f"{found.parts[0].features[bad.column] + 1:,}"
+        chosen = found.parts[0].features
+        column = repr(names[bad.column]) if names else f"{(bad.column if chosen is None else chosen[bad.column]) + 1:,}"
         problem = f"is missing. {mend}" if bad.value != bad.value else "is infinite. Correct it, or remove the row."
         raise ValueError(f"{found.locate(bad.row)}, column {column}: the value {problem}") from bad
 
@@ -57,7 +58,7 @@ def placing_bad_values(found: Scan, names: Sequence[str] | None, mend: str) -> I
 @contextmanager
 def applying(model: Model, found: Scan) -> Iterator[None]:
     names = model.feature_names
-    if names is None and (width := len(found.parts[0].features)) != model.n_features:
+    if names is None and (width := found.parts[0].width) != model.n_features:
         raise ValueError(
             f"{found.paths[0]} has {width:,} columns of numbers, but the model has {model.n_features:,} features. "
             "Give the --columns, --drop, --labels or --transpose that the fit was given."

@@ -9,6 +9,7 @@ from gpupca.formats import mtx
 from gpupca.formats.refusals import Unreadable
 from gpupca.formats.registry import opened
 from gpupca.formats.sparse import compressed
+from gpupca.formats.stored import detached
 from gpupca.formats.table import ArrayTable, Request, Table
 
 KIND = "a Cell Ranger matrix"
@@ -25,8 +26,8 @@ def read(path: Path, request: Request) -> Table:
 def from_hdf5(path: Path, group: Any) -> Table:
     genes, cells = map(int, group["shape"][:])
     source = compressed(path, group["data"], group["indices"], group["indptr"], (cells, genes))
-    names = group["features/id"][:]
-    return ArrayTable(path, READ_AS, source, source.shape, names, {"barcode": group["barcodes"].__getitem__})
+    names, barcodes = group["features/id"][:], detached(group["barcodes"])
+    return ArrayTable(path, READ_AS, source, source.shape, names, {"barcode": barcodes.__getitem__})
 
 
 def _first_column(folder: Path, stems: list[str], length: int) -> np.ndarray[Any, Any]:

@@ -10,9 +10,9 @@ KIND = "HDF5"
 
 
 def read(path: Path, request: Request) -> Table:
-    root = require("h5py", "io").File(path, "r")  # It closes when its last dataset is let go.
-    if request.key is None and "matrix/barcodes" in root:
-        from gpupca.formats import cellranger
+    with require("h5py", "io").File(path, "r") as root:
+        if request.key is None and "matrix/barcodes" in root:
+            from gpupca.formats import cellranger
 
-        return cellranger.from_hdf5(path, root["matrix"])
-    return hierarchy.table(path, KIND, root, request.key)
+            return cellranger.from_hdf5(path, root["matrix"])
+        return hierarchy.table(path, KIND, root, request.key)

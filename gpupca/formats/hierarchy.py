@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.formats.refusals import Shape, Unreadable, check_claim, check_matrix, choose, listed
+from gpupca.formats.stored import detached
 from gpupca.formats.table import ROW_NAMES, ArrayTable, Span, Table, companions, decoded, tidy
 from gpupca.formats.views import Flattened, Transposed
 from gpupca.sources.array import ArraySource
@@ -30,7 +31,7 @@ def table(path: Path, kind: str, root: Any, key: str | None) -> Table:
         names, labels = _annotations(root, key, source.shape)
     else:
         parent = root[key.rpartition("/")[0]] if "/" in key else root
-        vectors = {name: child for name, child in _children(parent) if _is_dataset(child)}
+        vectors = {name: detached(child) for name, child in _children(parent) if _is_dataset(child)}
         names, labels = companions(vectors, shape)
     stored = f"{'sparse ' * (source.nonzeros is not None)}{source.dtype.name}"
     return ArrayTable(path, f"{key} in {'AnnData' if annotated else kind}, {stored}", source, shape, names, labels)
@@ -41,7 +42,7 @@ def dense(where: object, dataset: Any) -> Source:
     if not getattr(dataset, "is_virtual", False) and not getattr(dataset, "external", None):
         stored = dataset.nbytes_stored if hasattr(dataset, "nbytes_stored") else dataset.id.get_storage_size
         check_claim(where, dataset.shape, math.prod(dataset.shape) * dataset.dtype.itemsize, stored)
-    return ArraySource(dataset) if len(dataset.shape) == 2 else Flattened(dataset)
+    return (ArraySource if len(dataset.shape) == 2 else Flattened)(detached(dataset))
 
 
 def _is_dataset(node: Any) -> bool:
@@ -103,8 +104,10 @@ def _annotations(root: Any, key: str, shape: tuple[int, int]) -> tuple[Any, dict
 
 def _column(node: Any) -> Span:
     if _is_dataset(node):
-        return node.__getitem__
+        return detached(node).__getitem__
     if _encoding(node) == "categorical":
         categories = np.append(decoded(_column(node["categories"])(slice(None))).astype(object), "")  # code -1
-        return lambda span: categories[node["codes"][span]]
-    return lambda span: np.where(node["mask"][span], "", decoded(node["values"][span]))
+        codes = detached(node["codes"])
+        return lambda span: categories[codes[span]]
+    mask, values = detached(node["mask"]), detached(node["values"])
+    return lambda span: np.where(mask[span], "", decoded(values[span]))

@@ -25,7 +25,11 @@ def read(path: Path, request: Request) -> Table:
         if file.read(20).startswith((b"Octave-1", b"# Created by Octave")):
             raise Unreadable(f"{path} is in Octave's own format. Save it again in Octave with: save -v7")
         modern = scipy.io.matlab.matfile_version(file)[0] == 2
-    key, shape, source = (_from_hdf5 if modern else _from_scipy)(path, request.key)
+    if modern:
+        with require("h5py", "io").File(path, "r") as root:
+            key, shape, source = _from_hdf5(path, root, request.key)
+    else:
+        key, shape, source = _from_scipy(path, request.key)
     return ArrayTable(path, f"{key} in a MATLAB file, {source.dtype.name}", source, shape)
 
 
@@ -44,8 +48,7 @@ def _from_scipy(path: Path, key: str | None) -> tuple[str, Shape, Source]:
     return key, shape, ArraySource(array.reshape(shape[0], -1))
 
 
-def _from_hdf5(path: Path, key: str | None) -> tuple[str, Shape, Source]:
-    root = require("h5py", "io").File(path, "r")
+def _from_hdf5(path: Path, root: Any, key: str | None) -> tuple[str, Shape, Source]:
     shapes = {
         name: _shape(node)
         for name, node in root.items()

@@ -70,8 +70,8 @@ class Columns(ParquetTable):
         if nested := [field.name for field in schema if pa.types.is_nested(field.type)]:
             self.notes = [f"left out, as they are nested: {listed(nested)}"]
 
-    def matrix(self, positions: Positions) -> Matrix:
-        types = {self.fields[position]: self.types[position] for position in positions.tolist()}
+    def matrix(self, positions: Positions | None) -> Matrix:
+        types = {self.fields[position]: self.types[position] for position in self.spelled_out(positions).tolist()}
         for field, kind in types.items():
             if not (_is_number(kind) or pa.types.is_boolean(kind)):
                 raise Unreadable(f"Column {field!r} of {self.path} holds {kind}, not numbers.")
@@ -116,9 +116,9 @@ class Embeddings(ParquetTable):
         self.fields = dict(enumerate(scalars, self.width))
         self.extras = [_shown(name) for name in scalars]
 
-    def matrix(self, positions: Positions) -> Matrix:
+    def matrix(self, positions: Positions | None) -> Matrix:
         whole = Chunks(self._chunks)
-        return whole if np.array_equal(positions, np.arange(self.width)) else pick(whole, positions)
+        return whole if positions is None else pick(whole, positions)
 
     def _chunks(self) -> Iterator[Array]:
         at = 0

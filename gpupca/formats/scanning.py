@@ -34,7 +34,7 @@ class Scan:
     @property
     def shape(self) -> tuple[int, int]:
         """(samples, features). The rows of a text file are counted in one pass, once."""
-        return sum(part.table.count() for part in self.parts), len(self.parts[0].features)
+        return sum(part.table.count() for part in self.parts), self.parts[0].width
 
     @cached_property
     def feature_names(self) -> list[str] | None:
@@ -44,7 +44,7 @@ class Scan:
     def image_shape(self) -> Shape | None:
         """The shape of one row, if the file is a stack of images and all their pixels are features."""
         first = self.parts[0]
-        return first.table.image_shape if np.array_equal(first.features, np.arange(first.table.width)) else None
+        return first.table.image_shape if first.features is None else None
 
     @cached_property
     def label_names(self) -> list[str]:
@@ -96,10 +96,10 @@ class Scan:
                 raise Unreadable(
                     f"{part.table.path} names its columns and {first.table.path} does not. Give the named file first."
                 )
-            elif len(part.features) != len(first.features):
+            elif part.width != first.width:
                 raise Unreadable(
-                    f"{part.table.path} has {len(part.features):,} columns of numbers, "
-                    f"but {first.table.path} has {len(first.features):,}."
+                    f"{part.table.path} has {part.width:,} columns of numbers, "
+                    f"but {first.table.path} has {first.width:,}."
                 )
 
     def locate(self, row: int) -> str:
@@ -123,7 +123,7 @@ class Scan:
         files = f"{first.table.path}" + f" and {others:,} more file{'s' * (others > 1)}" * bool(others)
         names = self.feature_names
         lines = [
-            f"{files}: {rows} {len(first.features):,} features ({first.table.kind})",
+            f"{files}: {rows} {first.width:,} features ({first.table.kind})",
             f"features: {listed(names, 6) if names else 'unnamed'}",
             f"labels: {listed(self.label_names) or 'none'}",
             *first.table.notes,
@@ -196,7 +196,7 @@ def _turned(part: Selection) -> Selection:
     table, names = part.table, part.names
     values = table.matrix(part.features)
     if not isinstance(values, Source):
-        values = settle(values, (table.count(), len(part.features)))
+        values = settle(values, (table.count(), part.width))
     row_names = None
     if part.labels:
         row_names = [name for chunk in table.labels(part.labels[:1]) for column in chunk.values() for name in column]

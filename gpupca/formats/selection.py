@@ -17,21 +17,27 @@ from gpupca.formats.views import Positions
 @dataclass(frozen=True)
 class Selection:
     table: Table
-    features: Positions
+    features: Positions | None  # None for every column, in order
     labels: Sequence[int]
+
+    @property
+    def width(self) -> int:
+        return self.table.width if self.features is None else len(self.features)
 
     @property
     def names(self) -> list[str] | None:
         names = self.table.names
-        return None if names is None else [names[position] for position in self.features.tolist()]
+        return (
+            None if names is None else [names[position] for position in self.table.spelled_out(self.features).tolist()]
+        )
 
-    def matched(self, wanted: Sequence[str]) -> Positions:
+    def matched(self, wanted: Sequence[str]) -> Positions | None:
         """Where the features of those names are. A file with no names gives its columns as they stand."""
         table = self.table
         if table.names is None:
-            if len(self.features) != len(wanted):
+            if self.width != len(wanted):
                 raise Unreadable(
-                    f"{table.path} has {len(self.features):,} unnamed columns of numbers, but {len(wanted):,} "
+                    f"{table.path} has {self.width:,} unnamed columns of numbers, but {len(wanted):,} "
                     "features are needed. Choose them with --columns or --drop, or say --header if it has names."
                 )
             return self.features
@@ -56,6 +62,8 @@ class Selection:
 def select(table: Table, request: Request) -> Selection:
     dropped, named = set(find(table, request.drop)), set(find(table, request.labels))
     labels = {*table.text, *range(table.width, table.width + len(table.extras))}
+    if request.columns is None and all(position >= table.width for position in labels | named | dropped):
+        return Selection(table, None, sorted(labels - dropped))
     if request.columns is None:
         features, left_out = np.arange(table.width), labels | named | dropped
     else:

@@ -8,6 +8,7 @@ import scipy.sparse
 
 from gpupca.backends.base import Array
 from gpupca.formats.refusals import check_claim, check_matrix, reading
+from gpupca.formats.stored import detached
 from gpupca.formats.views import SMALL_BYTES
 from gpupca.sources.base import Source
 from gpupca.sources.sparse import SparseSource
@@ -32,7 +33,7 @@ def compressed(path: Path, data: Any, indices: Any, starts: Any, shape: tuple[in
     check_matrix(path, shape, data.dtype)
     if path.is_file():
         check_extent(path, shape)
-    source = CompressedRows(path, data, indices, starts, shape)
+    source = CompressedRows(path, detached(data), detached(indices), starts, shape)
     small = data.shape[0] * (data.dtype.itemsize + indices.dtype.itemsize) <= SMALL_BYTES
     return SparseSource(source.read(slice(0, shape[0]), slice(0, shape[1]))) if small else source
 

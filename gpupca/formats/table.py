@@ -53,8 +53,8 @@ class Table(ABC):
     image_shape: Shape | None = None  # of one row, in a flattened stack
 
     @abstractmethod
-    def matrix(self, positions: Positions) -> Matrix:
-        """Those columns, in that order, with NaN for gaps."""
+    def matrix(self, positions: Positions | None) -> Matrix:
+        """Those columns, in that order, with NaN for gaps. None means all: there may be too many to list."""
 
     @abstractmethod
     def labels(self, positions: Sequence[int]) -> Iterator[Labels]:
@@ -63,6 +63,9 @@ class Table(ABC):
     def count(self) -> int:
         assert self.rows is not None
         return self.rows
+
+    def spelled_out(self, positions: Positions | None) -> Positions:
+        return np.arange(self.width) if positions is None else positions
 
     def name(self, position: int) -> str:
         if position >= self.width:
@@ -94,9 +97,8 @@ class ArrayTable(Table):
             self.image_shape = tuple(shape[1:])
             self.notes = [f"a stack of {dimensions(shape)}, flattened to one row for each of {shape[0]:,}"]
 
-    def matrix(self, positions: Positions) -> Matrix:
-        whole = np.array_equal(positions, np.arange(self.width))
-        return self.values if whole else pick(self.values, positions)
+    def matrix(self, positions: Positions | None) -> Matrix:
+        return self.values if positions is None else pick(self.values, positions)
 
     def labels(self, positions: Sequence[int]) -> Iterator[Labels]:
         names = dict(zip(positions, self.label_names(positions), strict=True))

@@ -160,6 +160,13 @@ def test_cell_ranger_has_cells_as_rows(tmp_path):
         assert_array_equal(values(found), X)
 
 
+def test_a_scan_keeps_no_hdf5_file_open(folder):
+    h5ad(folder / "a.h5ad", scipy.sparse.csr_array(X))
+    found = scan(folder / "a.h5ad")
+    h5py.File(folder / "a.h5ad", "r+").close()  # HDF5 refuses this while the file is open for reading.
+    assert_array_equal(values(found), X)
+
+
 def test_several_matrices_are_listed(tmp_path):
     np.savez(tmp_path / "a.npz", train=X, test=X[:5])
     hdf5(tmp_path / "a.h5", train=X, test=X[:5])

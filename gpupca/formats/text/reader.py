@@ -189,8 +189,8 @@ class TextTable(Table):
             f"units or notes, say --skip {row.line}. If the column is no feature, name it in --labels or --drop."
         )
 
-    def matrix(self, positions: Positions) -> Matrix:
-        return Chunks(lambda: self._chunks(positions))
+    def matrix(self, positions: Positions | None) -> Matrix:
+        return Chunks(lambda: self._chunks(self.spelled_out(positions)))
 
     def _chunks(self, positions: Positions) -> Iterator[Array]:
         def parse(block: Block) -> tuple[Block, Array]:
