@@ -1,5 +1,6 @@
 """SciPy's and CuPy's sparse matrices."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -39,13 +40,19 @@ def _compressed(kind: Any, values: Array, indices: Array, pointers: Array, shape
     return matrix
 
 
+def _at_home(matrix: Any, device: int | None) -> Any:
+    """Slicing or converting a CuPy matrix runs kernels, which need its own card to be current."""
+    return nullcontext() if device is None else matrix.data.device
+
+
 class SparseSource(Source):
     def __init__(self, matrix: Any, device: int | None = None) -> None:
         self.shape = check_matrix(tuple(matrix.shape))
         self.dtype = np.dtype(matrix.dtype)
         check_real(self.dtype)
         if matrix.format not in ("csr", "csc"):
-            matrix = (matrix if device is None else matrix.copy()).tocsr()
+            with _at_home(matrix, device):
+                matrix = (matrix if device is None else matrix.copy()).tocsr()
         self.matrix, self.device, self.nonzeros = matrix, device, int(matrix.nnz)
         self._axis = ROWS if matrix.format == "csr" else COLUMNS
         self.grain = (1, self.shape[1]) if self._axis == ROWS else (max(self.shape[0], 1), 1)
@@ -54,11 +61,16 @@ class SparseSource(Source):
     def along(self, axis: int) -> Source:
         if axis == self._axis:
             return self
-        turned = SparseSource(self.matrix.tocsr() if axis == ROWS else self.matrix.tocsc(), self.device)
+        with _at_home(self.matrix, self.device):
+            turned = SparseSource(self.matrix.tocsr() if axis == ROWS else self.matrix.tocsc(), self.device)
         turned.feature_names = self.feature_names
         return turned
 
     def read(self, rows: slice, columns: slice) -> Array:
+        with _at_home(self.matrix, self.device):
+            return self._read(rows, columns)
+
+    def _read(self, rows: slice, columns: slice) -> Array:
         matrix = self.matrix
         major, minor = (rows, columns) if self._axis == ROWS else (columns, rows)
         if minor.stop - minor.start < self.shape[1 - self._axis]:

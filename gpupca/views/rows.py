@@ -42,7 +42,7 @@ class RowView(View):
         if self.frame.shift is not None:
             return self.frame.shift
         pieces = source.sample(min(max(2**16 // self.order, 8), 256, self.reader.cut.size))
-        sample = np.concatenate([backend.to_host(dense(piece)) for piece in pieces])
+        sample = np.concatenate([dense(backend.to_host(piece)) for piece in pieces])
         return near_mean(np, sample, source.dtype)
 
     def _record_squares(self, squares: Array, dtype: np.dtype[Any]) -> None:
