@@ -13,7 +13,7 @@ class _Diagnostic(Kernel):
     """Splits each prepared row into its scores and a residual at right angles to the axes."""
 
     def __init__(self, model: Model, backend: Backend, arithmetic: Arithmetic) -> None:
-        if arithmetic.sparse or not self.suits_float32(model):
+        if arithmetic.sparse:  # Their Q is a difference of squares.
             arithmetic = arithmetic._replace(dtype=F64)
         self.backend, self.dtype = backend, arithmetic.dtype
         self._projection = projection = Projection(model, backend, arithmetic)
@@ -29,10 +29,12 @@ class _Diagnostic(Kernel):
     @staticmethod
     def suits_float32(model: Model) -> bool:
         """The residual is a difference, which float32 loses when the axes hold nearly everything."""
-        total = model.total_variance
-        left = total if model.n_components == model.n_features else model.discarded[0]
-        in_range = left > 1e-25 and total < 1e25 and model.live.all()
-        return bool(in_range and model.suits_float32 and rules.float32_suffices(total**0.5, left**0.5, model.tol))
+        total, d = model.total_variance, model.n_features
+        if not (model.suits_float32 and 1e-20 < total < 1e20):
+            return False
+        # What float32 loses must be small beside the residual, or below what the stored values can show.
+        visible = max(model.discarded[0], d * gaussian.least_variance(model) / model.tol**2)
+        return model.n_components == d or bool(rules.float32_suffices(total**0.5, visible**0.5, model.tol))
 
     def split(self, raw: Array) -> tuple[Array, Array]:
         block = self._projection.preparer.plain(raw)

@@ -19,8 +19,9 @@ from gpupca.estimators.fitted import Attribute, Fitted
 from gpupca.model import Model, gaussian, output
 from gpupca.model.importance import Importance
 from gpupca.model.limits import ControlLimits, control_limits
+from gpupca.sources.base import ROWS
 from gpupca.sources.dtypes import F64
-from gpupca.sources.frame import library_of
+from gpupca.sources.frame import FEW_VALUES, library_of, open_frame
 from gpupca.sources.sparse import is_sparse
 
 
@@ -59,7 +60,7 @@ class _Framed(TransformerMixin):
 
 
 # Its own `transform` is left unwrapped, since `out` must come back as it is.
-class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wrap_output_keys=None):
+class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     __metadata_request__transform: ClassVar = {"out": UNUSED}
     __metadata_request__inverse_transform: ClassVar = {"out": UNUSED}
 
@@ -99,7 +100,11 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows, without those that missing="drop" leaves out."""
         samples = self.score_samples(X)
-        return float((samples[samples == samples] if self.model_.missing == "drop" else samples).mean())
+        if self.model_.missing == "drop":
+            samples = samples[samples == samples]
+        if samples.shape[0] == 0:
+            raise ValueError("X has no complete rows, so there is no mean to take. Give at least one.")
+        return float(samples.mean())
 
     def hotelling_t2(self, X: Any) -> Any:
         """Each row's T², (n,): its squared Mahalanobis distance along the components."""
@@ -167,22 +172,24 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
 
     def _transform(self, X: Any, out: Any) -> Any:
         model = self.model_
-        self._check_names(X, model.feature_names)
-        return engine.transform(model, X, self._running(), out)
+        return engine.transform(model, self._named(X, model.feature_names), self._running(), out)
 
     def _diagnose(self, kind: type[Kernel], X: Any, out: Any = None) -> Any:
         model = self.model_
-        self._check_names(X, model.feature_names)
         if model.dtype != F64 and not 1e-25 < model.total_variance < 1e25:  # Squares would leave float32's range.
             model = replace(model, dtype=F64)
-        return apply(kind, model, X, self._running(), out)
+        return apply(kind, model, self._named(X, model.feature_names), self._running(), out)
 
-    def _check_names(self, X: Any, names: tuple[str, ...] | None) -> None:
-        """scikit-learn's warnings and errors, for what it would take. The engine checks files and streams."""
+    def _named(self, X: Any, names: tuple[str, ...] | None) -> Any:
+        """X, after scikit-learn's warnings and errors about names. The engine checks those of files and streams."""
         if names is None and type(X) is np.ndarray:
-            return
-        if library_of(X) or (names is not None and _is_bare(X)):
+            return X
+        source = open_frame(X) if library_of(X) else None
+        if source.feature_names != names if source else names is not None and _is_bare(X):
             validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
+        if source and source.shape[0] * source.shape[1] <= FEW_VALUES:  # The engine is quickest on a small array.
+            return source.block(ROWS, slice(0, source.shape[0]))
+        return source or X
 
     def _with_room(self) -> Model:
         """The model, if a d x d matrix fits in memory."""

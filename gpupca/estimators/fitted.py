@@ -24,8 +24,9 @@ class Fitted:
         self.attributes: dict[str, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The attributes would come back writable."""
-        return Fitted, (self._model, self.rows)
+        """Without the attributes, which would come back writable, and without rows that a summary can stand for."""
+        rows = self.rows
+        return Fitted, (self._model, rows._flush() if rows and rows.pending and not rows.keeps_rows else rows)
 
     @property
     def model(self) -> Model:

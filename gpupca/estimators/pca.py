@@ -1,6 +1,5 @@
 """PCA and IncrementalPCA: their parameters, and the ways to fit them."""
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -10,6 +9,7 @@ from types import MethodType
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from sklearn.base import clone
 from sklearn.utils.metadata_routing import UNUSED
 
 from gpupca import engine, model
@@ -22,7 +22,7 @@ from gpupca.model.selection import reduced
 # What rows are summarised for, so that it cannot change between calls to partial_fit.
 _FIXED = ("n_components", "center", "scale", "missing", "solver", "tol")
 _FREE = ("whiten", "whiten_epsilon", "device", "memory", "progress", "seed")
-_parameters = attrgetter("n_components", "center", "scale", "missing", "svd_solver", "tol", *_FREE[:-1])
+_parameters = attrgetter("center", "scale", "missing", "svd_solver", "tol", *_FREE[:-1])
 # Not saved: the model holds these itself, or they describe one machine.
 _CARRIED = ("center", "missing", "whiten", "whiten_epsilon")
 _LOCAL = ("device", "memory", "progress")
@@ -109,11 +109,16 @@ class PCA(FittedPCA):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit X, (n, d), and forget any earlier fit. A row of weight 2 counts as that row twice."""
-        self._fitted = Fitted(engine.fit(X, self._options(), sample_weight))
+        none = _is_zero(self.n_components)
+        fitted = engine.fit(X, self._options(1 if none else self.n_components), sample_weight)
+        self._fitted = Fitted(fitted.keep(0) if none else fitted)
         return self
 
     def _fit_transform(self, X: Any, weights: Any) -> Any:
-        fitted, scores = engine.fit_transform(X, self._options(), weights)
+        none = _is_zero(self.n_components)
+        fitted, scores = engine.fit_transform(X, self._options(1 if none else self.n_components), weights)
+        if none:
+            fitted, scores = fitted.keep(0), 0 * scores if fitted.whiten == "zca" else scores[:, :0]
         self._fitted = Fitted(fitted)
         return scores
 
@@ -126,10 +131,8 @@ class PCA(FittedPCA):
         """A new estimator with only the first components of this one: a count, a fraction or "mle"."""
         if n_components is None:
             n_components = self.n_components_
-        smaller, rows = copy.copy(self), self._require_fit().rows
-        vars(smaller).update({name: dict(value) for name, value in vars(self).items() if type(value) is dict})
-        smaller.n_components = n_components
-        Options(n_components)
+        Options(n_components)  # Refuses what is none of those.
+        smaller, rows = clone(self).set_params(n_components=n_components), self._require_fit().rows
         rows = rows and replace(rows, options=replace(rows.options, n_components=n_components))
         smaller._fitted = Fitted(reduced(self.model_, n_components), rows)
         return smaller
@@ -145,19 +148,19 @@ class PCA(FittedPCA):
         parameters["incremental"] = isinstance(self, IncrementalPCA)
         model.save(replace(self.model_, parameters=parameters), path)
 
-    def _options(self) -> Options:
-        values = (*_parameters(self), _seed(self.random_state))
+    def _options(self, n_components: Any) -> Options:
+        values = (n_components, *_parameters(self), _seed(self.random_state))
         try:
             return _checked(*values)
         except TypeError:  # An array of divisors cannot be a cache's key.
             return _checked.__wrapped__(*values)
 
     def _add(self, X: Any, weights: Any) -> Self:
-        options, before = self._options(), self._fitted and self._fitted.rows
+        options, before = self._options(self.n_components), self._fitted.rows if self._fitted else None
         if before is None:
             rows = Accumulator(options).add(X, weights)
         else:
-            self._check_names(X, before.names)
+            X = self._named(X, before.names)
             _check_width(self, X, before.features)
             rows = _continued(before, options).add(X, weights)
         if isinstance(options.n_components, Integral) and 0 < rows.features < int(options.n_components):
@@ -214,13 +217,13 @@ class IncrementalPCA(PCA):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit X, (n, d), and forget any earlier fit. `partial_fit` can then add to it."""
-        rows = Accumulator(self._options()).add(X, sample_weight)
+        rows = Accumulator(self._options(self.n_components)).add(X, sample_weight)
         self._fitted = Fitted(fitting.solve(rows), rows)
         return self
 
     def _fit_transform(self, X: Any, weights: Any) -> Any:
         once = isinstance(X, Iterator)
-        rows = Accumulator(self._options(), keeps_rows=once).add(X, weights)
+        rows = Accumulator(self._options(self.n_components), keeps_rows=once).add(X, weights)
         fitted = Fitted(fitting.solve(rows), rows)
         scores = engine.transform(fitted.model, rows.source()[0] if once else X, rows.options)
         self._fitted = fitted
@@ -257,6 +260,11 @@ def _checked(*values: Any) -> Options:
     return Options(**dict(zip(_FIXED + _FREE, values, strict=True)))
 
 
+def _is_zero(n_components: Any) -> bool:
+    """scikit-learn allows no components at all, as the baseline when likelihoods are compared."""
+    return isinstance(n_components, (int, np.integer)) and n_components is not False and n_components == 0
+
+
 def _seed(random_state: Any) -> int:
     if random_state is None:
         return 0
@@ -283,7 +291,7 @@ def _continued(rows: Accumulator, options: Options) -> Accumulator:
 
 
 def _check_width(estimator: PCA, X: Any, features: int) -> None:
-    shape = getattr(X, "shape", ())
+    shape: Any = getattr(X, "shape", ())
     if len(shape) == 2 and shape[1] != features and not hasattr(type(X), "matrix"):
         raise ValueError(
             f"X has {shape[1]} features, but {type(estimator).__name__} is expecting {features} features as input. "

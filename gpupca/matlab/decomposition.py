@@ -37,11 +37,17 @@ def on_host(source: Source, allow_nan: bool = False) -> Array:
     return matrix
 
 
+def bare(source: Source) -> Source | Array:
+    """A NumPy array as itself, since the engine has a quicker way for a small one."""
+    array = getattr(source, "array", None)
+    return array if type(array) is np.ndarray else source
+
+
 def without_gaps(source: Source, options: Options, weights: Array | None) -> Decomposition:
     """The engine's weights count rows, while MATLAB's multiply the sums and leave the divisor at n - 1."""
     n = source.shape[0]
     mass = 1.0 if weights is None else float(weights.mean())
-    model, score = engine.fit_transform(source, options, None if weights is None else weights / mass)
+    model, score = engine.fit_transform(bare(source), options, None if weights is None else weights / mass)
     score, stretch = CPU.to_host(score), 1.0  # from the engine's column variances to MATLAB's
     if weights is not None and options.scale is True:
         stretch = float((n - 1) / n / _unbiasing(weights / weights.sum()))

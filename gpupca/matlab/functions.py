@@ -12,7 +12,7 @@ from gpupca.backends.cpu import CPU
 from gpupca.engine import Options
 from gpupca.engine.inputs import open_source
 from gpupca.errors import BadValue
-from gpupca.matlab.decomposition import Decomposition, eigenpairs, on_host, with_gaps, without_gaps
+from gpupca.matlab.decomposition import Decomposition, bare, eigenpairs, on_host, with_gaps, without_gaps
 from gpupca.model import rules
 from gpupca.model.output import require_square, typed, typed_matrix
 from gpupca.sources.dtypes import F64, default_tol, result_dtype
@@ -114,7 +114,7 @@ def pcares(X: Any, ndim: int, *, device: str = "auto", memory: int | str | None 
     source = open_source(X)
     count = min(_count("ndim", ndim, source.shape[1]), max(source.shape[0] - 1, 1))
     options = Options(count, device=device, memory=memory)
-    model, score = engine.fit_transform(source, options)
+    model, score = engine.fit_transform(bare(source), options)
     reconstructed = engine.inverse_transform(model, CPU.to_host(score), options)
     return Pcares(np.subtract(on_host(source), reconstructed, dtype=reconstructed.dtype), reconstructed)
 

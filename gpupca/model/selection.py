@@ -51,14 +51,15 @@ def log_evidence(variances: Array, n: float) -> Array:
         prior += math.lgamma((rest + 1) / 2) - math.log(math.pi) * (rest + 1) / 2 - math.log(2)
         signal += math.log(last)
         # Of the Hessian's terms, only those that pair a component with the noise change with k.
-        curvature += _log_gaps(last, variances[k:]) + _log_gaps(1 / last, 1 / variances[: k - 1])
+        curvature += _log_gaps(last, variances[k:], n) + _log_gaps(1 / last, 1 / variances[: k - 1], n)
         angles = d * k - k * (k + 1) / 2
-        hessian = curvature + rest * _log_gaps(1 / noise, 1 / variances[:k])
+        hessian = curvature + rest * _log_gaps(1 / noise, 1 / variances[:k], n)
         fit = -n / 2 * (signal + rest * math.log(noise))
         evidence[k - 1] = prior + fit + (angles + k) / 2 * math.log(2 * math.pi / n) - hessian / 2
     return evidence
 
 
-def _log_gaps(larger: float, smaller: Array) -> float:
-    """Equal variances are taken to differ by their rounding."""
-    return float(np.log(np.maximum(larger - smaller, 2.0**-52 * larger)).sum())
+def _log_gaps(larger: float, smaller: Array, n: float) -> float:
+    """A tie would make the evidence infinite, so it gets the gap that sampling would usually open."""
+    gaps = larger - smaller
+    return float(np.log(np.where(gaps > 1e-6 * larger, gaps, larger / n**0.5)).sum())

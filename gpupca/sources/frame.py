@@ -14,6 +14,7 @@ from gpupca.sources.array import DISK_RUN, ArraySource, check_matrix, contiguous
 from gpupca.sources.base import Source
 from gpupca.sources.dtypes import F64, check_real, is_whole
 
+FEW_VALUES = 2**15  # A frame this small is copied whole, which costs less than a look at each column.
 _FRAMES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("polars", "LazyFrame"), ("pyarrow", "Table"))
 
 
@@ -53,8 +54,7 @@ def open_frame(frame: Any) -> Source:
     elif isinstance(frame, sys.modules["polars"].LazyFrame):
         raise TypeError("A polars LazyFrame has no rows yet. Pass frame.collect(), or frame.collect_batches().")
     else:
-        rows, _ = check_matrix(frame.shape)
-        source, labels = FrameSource([_polars_column(series) for series in frame], rows), frame.columns
+        source, labels = _from_polars(frame), frame.columns
     source.feature_names = _names(labels)
     return source
 
@@ -72,11 +72,12 @@ def _names(labels: list[Any]) -> tuple[str, ...] | None:
 
 
 def _from_pandas(frame: Any) -> Source:
-    rows, _ = check_matrix(frame.shape)
-    head = frame.iloc[:1]
-    row = head.to_numpy()
-    if row.dtype.kind in "biuf" and np.may_share_memory(row, head.to_numpy()):  # One array holds every column.
-        return ArraySource(frame.to_numpy())
+    rows, width = check_matrix(frame.shape)
+    head = frame if rows * width <= FEW_VALUES else frame.iloc[:1]
+    values = head.to_numpy()
+    # Two views share memory only if one array holds every column.
+    if values.dtype.kind in "biuf" and (head is frame or np.may_share_memory(values, head.to_numpy())):
+        return ArraySource(values if head is frame else frame.to_numpy())
     return FrameSource([_pandas_column(series) for _, series in frame.items()], rows)
 
 
@@ -89,8 +90,18 @@ def _pandas_column(series: Any) -> Column:
         return _plain(series.to_numpy())
     stored = np.dtype(getattr(kind, "numpy_dtype", getattr(kind, "subtype", F64)))  # nullable, or sparse
     values, gaps = series.array, series.hasnans
+    arrays = sys.modules["pandas"].arrays
+    if not gaps and isinstance(values, (arrays.FloatingArray, arrays.IntegerArray, arrays.BooleanArray)):
+        return _plain(values.to_numpy(stored))  # a view
     dtype, fill = F64 if gaps and is_whole(stored) else stored, {"na_value": np.nan} if gaps else {}
     return Column(dtype, lambda rows: values[rows].to_numpy(dtype, **fill))
+
+
+def _from_polars(frame: Any) -> Source:
+    rows, width = check_matrix(frame.shape)
+    if rows * width <= FEW_VALUES and all(kind.is_float() for kind in set(frame.dtypes)):
+        return ArraySource(frame.to_numpy())
+    return FrameSource([_polars_column(series) for series in frame], rows)
 
 
 def _polars_column(series: Any) -> Column:
