@@ -114,6 +114,12 @@ def settle(stream: Stream, shape: tuple[int, int]) -> Source:
     return spill(stream, shape)
 
 
+class _Spilled(BytesSource):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By value, since the file is this process's own."""
+        return ArraySource, (self.block(ROWS, slice(0, self.shape[0])),)
+
+
 def spill(chunks: Iterable[Array], shape: tuple[int, int]) -> Source:
     """The chunks in a temporary file, which goes when the source does."""
     folder = tempfile.TemporaryDirectory(prefix="gpupca-", ignore_cleanup_errors=True)
@@ -122,7 +128,7 @@ def spill(chunks: Iterable[Array], shape: tuple[int, int]) -> Source:
         with path.open("wb") as file:
             for chunk in chunks:
                 file.write(np.ascontiguousarray(chunk).data)
-        source = BytesSource(str(path), shape, chunk.dtype, offset=0)
+        source = _Spilled(str(path), shape, chunk.dtype, offset=0)
         weakref.finalize(source, cleanup.pop_all().close)
     return source
 

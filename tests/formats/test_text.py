@@ -147,6 +147,12 @@ def test_faults_are_named(save, text, message):
         read(save(text))
 
 
+def test_an_extra_cell_is_found_wherever_a_block_starts(save):
+    for line in range(25, 35):
+        with pytest.raises(ValueError, match=f"line {line + 1} .* has 5 cells"):
+            read(save(inserted(line, "x,1,2,3,NA")))
+
+
 def test_another_encoding(save):
     assert_array_equal(read(save(PLAIN.encode("utf-16")), encoding="utf-16"), X)
 

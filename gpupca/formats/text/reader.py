@@ -150,16 +150,20 @@ class TextTable(Table):
         except ValueError:
             return None
 
+    def _is_rectangular(self, text: str, frame: Any) -> bool:
+        """pandas fills a short row with gaps, and reads an extra cell of NA as it does a trailing separator."""
+        delimiter, (rows, width) = self.dialect.delimiter, frame.shape
+        if width < self.width or frame.iloc[:, self.width :].notna().any(axis=None):
+            return False
+        if width > self.width and (delimiter == SPACES or text.count(delimiter * (width - self.width) + "\n") < rows):
+            return False
+        if frame.iloc[:, self.width - 1].notna().all():
+            return True
+        return bool(delimiter != SPACES and '"' not in text and text.count(delimiter) == rows * (width - 1))
+
     def _quickly(self, block: Block, positions: Positions) -> Array | None:
         frame = self._frame(block, na_values=GAPS)
-        if frame is None or frame.shape[1] < self.width or frame.iloc[:, self.width :].notna().any(axis=None):
-            return None
-        # pandas fills a short row with gaps, so where the last column has any, count the delimiters.
-        if frame.iloc[:, self.width - 1].isna().any() and (
-            self.dialect.delimiter == SPACES
-            or '"' in block.text
-            or block.text.count(self.dialect.delimiter) != len(frame) * (frame.shape[1] - 1)
-        ):
+        if frame is None or not self._is_rectangular(block.text, frame):
             return None
         chosen = frame.iloc[:, positions]
         if any(dtype.kind not in "iuf" for dtype in chosen.dtypes):
