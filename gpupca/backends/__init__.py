@@ -2,30 +2,50 @@
 
 import os
 import re
+from numbers import Integral
+from typing import Any
 
 from gpupca.backends import cuda
 from gpupca.backends.base import Backend
+from gpupca.backends.cards import Cards
 from gpupca.backends.cpu import CPU
 from gpupca.errors import DeviceError
 
-_DEVICE = re.compile(r"auto|cpu|cuda(:\d+)?")
+_DEVICE = re.compile(r"auto|cpu|cuda(:all|:\d+(,\d+)*)?")
+
+
+def device_name(device: Any) -> Any:
+    """A list of cards, such as [0, 2] or ["cuda:0", "cuda:2"], as "cuda:0,2". Anything else is left as it is."""
+    if not isinstance(device, (list, tuple, range)):
+        return device
+    cards = [f"cuda:{card}" if isinstance(card, Integral) else str(card) for card in device]
+    if not cards or not all(re.fullmatch(r"cuda:\d+", card) for card in cards):
+        raise ValueError(f'device must list cards, as in [0, 1] or ["cuda:0", "cuda:1"], not {device!r}.')
+    return "cuda:" + ",".join(card[5:] for card in cards)
 
 
 def choose(device: str, card: int | None, repays_transfer: bool) -> Backend:
     """The backend that `device` names, for data that is on `card`, or on the host if that is None."""
-    name, setting = device, "device"
+    name, setting = device_name(device), "device"
     if device == "auto":
         name, setting = os.environ.get("GPUPCA_DEVICE") or "auto", "GPUPCA_DEVICE"
     if name == "cpu" or (name == "auto" and card is None and not repays_transfer):
         return CPU
     if not isinstance(name, str) or not _DEVICE.fullmatch(name):
-        raise ValueError(f'{setting} must be "auto", "cpu", "cuda" or a card such as "cuda:1", not {name!r}.')
+        raise ValueError(f'{setting} must be "auto", "cpu", "cuda", "cuda:all" or cards like "cuda:1", not {name!r}.')
     try:
-        return cuda.open_device(int(name[5:]) if ":" in name else card)
+        return _cards(name[5:], card) if ":" in name else cuda.open_device(card)
     except DeviceError:
         if name == "auto":
             return CPU
         raise
+
+
+def _cards(listed: str, card: int | None) -> Backend:
+    """Data that is on one of them stays there: copies to the others would take longer than the work."""
+    indices = [*range(cuda.count() or 1)] if listed == "all" else [*dict.fromkeys(map(int, listed.split(",")))]
+    cards: dict[int | None, Backend] = {index: cuda.open_device(index) for index in indices}
+    return cards.get(card) or (Cards([*cards.values()]) if len(cards) > 1 else cards[indices[0]])
 
 
 def holding(card: int | None) -> Backend:

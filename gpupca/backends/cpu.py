@@ -26,7 +26,7 @@ class Cpu:
     largest_order = 32_000  # LAPACK counts its workspace of 2 order**2 in 32 bits.
 
     def lanes(self) -> int:
-        return BLAS.cores()
+        return 1 if IN_LANE.get() else BLAS.cores()
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -104,7 +104,7 @@ def in_lanes(spans: Sequence[slice], lanes: int, run: Callable[[Iterator[slice]]
 
     def lane(index: int) -> T:
         share = spans[index * len(spans) // lanes : (index + 1) * len(spans) // lanes]
-        IN_LANE.set(lanes > 1)
+        IN_LANE.set(lanes > 1 or IN_LANE.get())
         try:
             return run(takewhile(lambda span: span is share[0] or not stop.is_set(), share))
         except BaseException:

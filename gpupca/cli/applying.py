@@ -15,6 +15,7 @@ from gpupca.cli.steps import (
     check_outputs,
     feature_names,
     note,
+    on_cluster,
     open_data,
     placing_bad_values,
     score_names,
@@ -46,8 +47,14 @@ def _open(model_file: Path, data: tuple[str, ...], output: Path, reading: flags.
 @flags.output
 @flags.reading
 @flags.running
+@flags.scheduler
 def transform(
-    model_file: Path, data: tuple[str, ...], output: Path, reading: flags.Keywords, running: flags.Keywords
+    model_file: Path,
+    data: tuple[str, ...],
+    output: Path,
+    reading: flags.Keywords,
+    running: flags.Keywords,
+    scheduler: str | None,
 ) -> None:
     """Write the scores of DATA's rows, with their labels. Named columns are matched to MODEL's features by name.
 
@@ -57,7 +64,8 @@ def transform(
       gpupca transform model.npz shards/ -o scores.parquet --memory 1GB
     """
     options = engine.Options(**running)
-    write_scores(output, *_open(model_file, data, output, reading), options)
+    model, found = _open(model_file, data, output, reading)
+    write_scores(output, model, on_cluster(found, reading, scheduler, options), options)
 
 
 @click.command(short_help="Rebuild rows from their scores.")

@@ -12,7 +12,7 @@ import numpy as np
 from gpupca import datasets, engine
 from gpupca.cli import flags, showing
 from gpupca.cli.exporting import check_model_name, save_model
-from gpupca.cli.steps import check_outputs, note, open_data, placing_bad_values, write_scores
+from gpupca.cli.steps import check_outputs, note, on_cluster, open_data, placing_bad_values, write_scores
 from gpupca.engine.options import SOLVERS
 from gpupca.formats import Scan
 from gpupca.formats.writers import output_format
@@ -70,6 +70,7 @@ _method = flags.group(
 @_method
 @flags.reading
 @flags.running
+@flags.scheduler
 def fit(
     data: tuple[str, ...],
     components: Any,
@@ -80,6 +81,7 @@ def fit(
     method: flags.Keywords,
     reading: flags.Keywords,
     running: flags.Keywords,
+    scheduler: str | None,
 ) -> None:
     """Fit a model to DATA: files, folders or patterns, with samples in rows.
 
@@ -99,6 +101,7 @@ def fit(
         output_format(scores)
     found = open_data(data, reading)
     check_outputs([output, scores], found.paths)
+    found = on_cluster(found, reading, scheduler, options)
     if dry_run:
         plan = _plan(found, options)
         facts = dict(zip(("n_samples", "n_features"), found.shape, strict=True), plan=plan)

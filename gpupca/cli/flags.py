@@ -16,6 +16,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 data = click.argument("data", nargs=-1, required=True)
 model = click.argument("model_file", metavar="MODEL", type=FILE)
 output = click.option("-o", "--output", type=FILE, required=True, help="A .csv, .tsv, .csv.gz, .parquet or .npy file.")
+scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster; 'local' starts one here.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the text.")
 
 
@@ -78,7 +79,7 @@ reading = group(
 running = group(
     "running",
     {
-        "--device": {"default": "auto", "metavar": "NAME", "help": "auto, cpu, cuda or a card such as cuda:1."},
+        "--device": {"default": "auto", "metavar": "NAME", "help": "auto, cpu, cuda, cuda:1, cuda:0,2 or cuda:all."},
         "--memory": {"metavar": "SIZE", "help": "Working memory, such as 2GB. [default: a share of what is free]"},
         "--threads": {"type": click.IntRange(1), "metavar": "N", "callback": _threads, "help": "For the arithmetic."},
         "--progress/--no-progress": {

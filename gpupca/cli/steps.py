@@ -11,7 +11,7 @@ from gpupca import engine
 from gpupca.backends.base import Array
 from gpupca.cli.flags import Keywords
 from gpupca.engine.kernels import Scores
-from gpupca.errors import BadValue
+from gpupca.errors import BadValue, require
 from gpupca.formats import Scan, scan, write
 from gpupca.formats.writers import output_format
 from gpupca.model import Model
@@ -25,6 +25,17 @@ def open_data(data: Sequence[str], reading: Keywords) -> Scan:
     found = scan(data, **reading)
     note(f"Reading {found.summary()}")
     return found
+
+
+def on_cluster(found: Scan, reading: Keywords, scheduler: str | None, options: engine.Options) -> Scan:
+    """With a scheduler, the files as its workers read them. The connection lasts as long as the command."""
+    if scheduler is None:
+        return found
+    require("distributed", "dask")
+    from gpupca.engine import cluster
+
+    click.get_current_context().with_resource(cluster.connected(scheduler, options))
+    return cluster.RemoteScan(found, reading)
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Sequence[Path]) -> None:
@@ -81,7 +92,10 @@ def score_names(model: Model) -> list[str]:
 
 
 def write_rows(path: Path, names: Sequence[str], pieces: Iterable[Array], found: Scan) -> int:
-    rows = write(path, names, pieces, found.label_chunks())
+    return _written(path, write(path, names, pieces, found.label_chunks()), names, found)
+
+
+def _written(path: Path, rows: int, names: Sequence[str], found: Scan) -> int:
     lost = found.label_names and output_format(path) == ".npy"
     note(
         f"Wrote {rows:,} rows x {len(names):,} to {path}"
@@ -92,4 +106,7 @@ def write_rows(path: Path, names: Sequence[str], pieces: Iterable[Array], found:
 
 def write_scores(path: Path, model: Model, found: Scan, options: engine.Options) -> None:
     with applying(model, found):
-        write_rows(path, score_names(model), engine.in_order(Scores, model, found, options), found)
+        if output_format(path) == ".npy" and (save := getattr(found, "save_scores", None)):  # on a cluster
+            _written(path, save(path, model, options), score_names(model), found)
+        else:
+            write_rows(path, score_names(model), engine.in_order(Scores, model, found, options), found)

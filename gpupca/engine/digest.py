@@ -17,6 +17,7 @@ from gpupca.model import Model, Report
 from gpupca.solvers import running
 from gpupca.solvers.spectrum import Wanted
 from gpupca.sources.base import ROWS, Cut, Source
+from gpupca.sources.dtypes import default_tol
 from gpupca.views.moments import Recipe
 from gpupca.views.reader import Reader
 from gpupca.views.rows import RowView, padded_rows
@@ -35,6 +36,10 @@ class Digest:
 
     def merge(self, other: "Digest") -> "Digest":
         return replace(other, summary=self.summary.merge(other.summary), rows=self.rows + other.rows, dtype=self.dtype)
+
+    def join(self, other: "Digest") -> "Digest":
+        """With the digest of another stream. The whole can be only as accurate as the coarser was asked to be."""
+        return replace(self.merge(other), dtype=max(self.dtype, other.dtype, key=default_tol))
 
     def model(self, options: Options, names: tuple[str, ...] | None) -> Model:
         summary, d = self.summary, len(self.summary.origin)

@@ -1,6 +1,7 @@
 """From whatever a user passes to a source or a stream."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,10 @@ from gpupca.sources.shards import Shards
 from gpupca.sources.sparse import SparseSource, is_sparse
 
 
+def is_dask(data: Any) -> bool:
+    return isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
 def open_matrix(data: Any, features: Sequence[str] | None = None) -> Source | Stream:
     """A file that names its columns is matched to `features`."""
     if type(data) is np.ndarray and data.dtype != object:
@@ -27,6 +32,10 @@ def open_matrix(data: Any, features: Sequence[str] | None = None) -> Source | St
     if library_of(data):
         return open_frame(data)
     parts = data if isinstance(data, (list, tuple)) and data else [data]
+    if all(is_dask(part) for part in parts) and (parts is not data or parts[0].ndim == 2):
+        from gpupca.sources.distributed import DaskSource
+
+        return DaskSource(np.concatenate(parts) if parts is data else data, open_source)
     if all(isinstance(part, (str, os.PathLike)) for part in parts):
         from gpupca.formats import scan
 
@@ -45,6 +54,11 @@ def open_source(data: Any, features: Sequence[str] | None = None) -> Source:
     if isinstance(matrix, Stream):
         raise TypeError(f"A chunk or shard must be a matrix, not a stream such as {type(data).__name__}.")
     return matrix
+
+
+def bare(matrix: Source | Stream) -> Any:
+    """The NumPy array that it reads, if there is one: small arrays have quicker ways."""
+    return matrix.array if type(matrix) is ArraySource and type(matrix.array) is np.ndarray else matrix
 
 
 def _shards(parts: Sequence[Any], features: Sequence[str] | None) -> Source:

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from gpupca import backends
 from gpupca.backends.base import Array
 from gpupca.backends.cpu import CPU
-from gpupca.engine.inputs import open_matrix
+from gpupca.engine.inputs import is_dask, open_matrix
 from gpupca.engine.kernels import Kernel, Reconstruction, Scores
 from gpupca.engine.options import Options
 from gpupca.engine.passes import Pass, arithmetic_for, kernels_of, output_dtype
@@ -23,7 +24,9 @@ from gpupca.errors import BadValue
 from gpupca.model import Model
 from gpupca.solvers.plan import Layout
 from gpupca.sources import foreign
+from gpupca.sources.array import check_matrix
 from gpupca.sources.base import ROWS, Cut, Source, Stream, Window
+from gpupca.sources.dtypes import check_real
 from gpupca.sources.npy import npy_sink
 
 _FEW_VALUES = 2**15
@@ -41,6 +44,8 @@ def apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: An
     """The kernel's results as the kind of array that came in; or `out`, an array or a .npy path, once it holds them."""
     if out is None and (few := _at_once(kind, model, data, options)) is not None:
         return few
+    if out is None and is_dask(data):
+        return _lazily(kind, model, data, options)
     matrix, width = _open(kind, model, data), kind.widths(model)[1]
     if isinstance(out, (str, os.PathLike)):
         dtype = model.dtype if isinstance(matrix, Stream) else output_dtype(model, matrix.dtype)
@@ -66,6 +71,11 @@ def apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: An
 def in_order(kind: type[Kernel], model: Model, data: Any, options: Options) -> Iterator[Array]:
     """The results as consecutive host pieces of modest size, for a writer that cannot seek."""
     matrix, width, done = _open(kind, model, data), kind.widths(model)[1], 0
+    if (array := getattr(matrix, "array", None)) is not None and is_dask(array):
+        from gpupca.engine import lazy
+
+        yield from lazy.in_order(_lazily(kind, model, array, options), options)
+        return
     most = max(int(min(AMPLE / 2, options.memory or AMPLE) / 4 / (8 * width)), 1)
     total = None if isinstance(matrix, Stream) else Layout.of(matrix).bytes
     with progress_bar(options, "transform", total) as progress:
@@ -80,6 +90,17 @@ def in_order(kind: type[Kernel], model: Model, data: Any, options: Options) -> I
                     raise BadValue(bad.value, done + bad.row, bad.column) from None
                 done += len(piece)
                 yield piece
+
+
+def _lazily(kind: type[Kernel], model: Model, array: Any, options: Options) -> Any:
+    from gpupca.engine import lazy
+
+    if array.ndim == 2 and math.isnan(array.shape[1]):
+        array = array.copy().compute_chunk_sizes()
+    check_real(array.dtype)
+    _check_width(kind, model, check_matrix((0, *array.shape[1:]) if array.ndim == 2 else array.shape)[1])
+    width, dtype = kind.widths(model)[1], output_dtype(model, array.dtype)
+    return lazy.mapped(partial(apply, kind, model), array, options, width, dtype)
 
 
 def _at_once(kind: type[Kernel], model: Model, data: Any, options: Options) -> Array | None:
@@ -105,11 +126,14 @@ def _open(kind: type[Kernel], model: Model, data: Any) -> Source | Stream:
     return matrix
 
 
-def _check_columns(kind: type[Kernel], model: Model, source: Source) -> None:
-    has, takes = source.shape[1], kind.widths(model)[0]
-    if has != takes:
+def _check_width(kind: type[Kernel], model: Model, has: int) -> None:
+    if has != (takes := kind.widths(model)[0]):
         mend = "the columns of the fit, with samples in rows" if kind.takes_features else "scores from this model"
         raise ValueError(f"X has {has} features, but PCA is expecting {takes} features as input. Give it {mend}.")
+
+
+def _check_columns(kind: type[Kernel], model: Model, source: Source) -> None:
+    _check_width(kind, model, source.shape[1])
     names, fitted = source.feature_names, model.feature_names
     if kind.takes_features and names is not None and fitted is not None and tuple(names) != fitted:
         at = next(index for index, name in enumerate(names) if name != fitted[index])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -41,16 +42,17 @@ def arithmetic_for(kind: type[Kernel], model: Model, stored: np.dtype[Any], spar
 
 def kernels_of(kind: type[Kernel], model: Model, arithmetic: Arithmetic) -> Callable[[Backend], Kernel]:
     """One kernel per device. A small model's is kept for the CPU, since making it costs more than a few rows do."""
-    made: dict[Any, Kernel] = {}
+    return partial(_kernel_on, {}, kind, model, arithmetic)  # A closure would take the kept kernels to Dask's workers.
 
-    def kernel_on(backend: Backend) -> Kernel:
-        store = _KEPT_KERNELS.setdefault(model, {}) if backend is CPU and model.axes.size <= 2**20 else made
-        key = (kind, arithmetic, backend.name)
-        if key not in store:
-            store[key] = kind(model, backend, arithmetic)
-        return store[key]
 
-    return kernel_on
+def _kernel_on(
+    made: dict[Any, Kernel], kind: type[Kernel], model: Model, arithmetic: Arithmetic, backend: Backend
+) -> Kernel:
+    store = _KEPT_KERNELS.setdefault(model, {}) if backend is CPU and model.axes.size <= 2**20 else made
+    key = (kind, arithmetic, backend.name)
+    if key not in store:
+        store[key] = kind(model, backend, arithmetic)
+    return store[key]
 
 
 class Pass:
@@ -71,7 +73,7 @@ class Pass:
         copies = self.model.axes.dtype != self.arithmetic.dtype or self.backend is not CPU
         fixed = 32 * self.model.n_features + self.model.axes.size * self.arithmetic.dtype.itemsize * copies
         needs = {ROWS: Needs(fixed, 0, 24 * (stored + k + self.width), max(block / max(stored, self.width), 256))}
-        if self.kind is Scores:
+        if self.kind is Scores and not self.source.remote:  # Each task would return scores for all rows.
             needs[COLUMNS] = Needs(
                 8 * n * k,
                 24 * n * k,

@@ -35,7 +35,7 @@ class Plan(NamedTuple):
 def choose_backend(source: Source, options: Options, cpu_seconds: float, repeats: float = 1) -> Backend:
     """A card repays its start-up and the transfer only if the CPU would take longer than both."""
     saved = repeats * (cpu_seconds - Layout.of(source).bytes / 1e10)
-    return backends.choose(options.device, source.device, saved > 0.5)
+    return source.workers(options.device) or backends.choose(options.device, source.device, saved > 0.5)
 
 
 def budget(backend: Backend, options: Options, needed: float = math.inf) -> float:

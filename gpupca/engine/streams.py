@@ -75,6 +75,25 @@ class Accumulator:
         seconds = self.seconds + perf_counter() - started
         return replace(state, weighted=self.weighted or weights is not None, seconds=seconds)
 
+    def merge(self, other: "Accumulator") -> "Accumulator":
+        """With the rows of another, which has the same options and columns. Rows that it still holds are added anew."""
+        if not other.features:
+            return self
+        if not self.features or (self.keeps_rows and other.digest):
+            return replace(other, options=self.options).merge(self)
+        if self.features != other.features or (self.names and other.names and self.names != other.names):
+            raise ValueError(
+                f"One part has {self.features} features and another {other.features}, but to be merged they need the "
+                "same columns, with the same names in the same order."
+            )
+        state = replace(self, options=replace(self.options, progress=False), names=self.names or other.names)
+        if other.digest:
+            state = replace(state, digest=self.digest.join(other.digest) if self.digest else other.digest)
+        for part, weights in (*other.kept, *other.pending):
+            state = state.add(part, weights)
+        totals: dict[str, Any] = {"rows": self.rows + other.rows, "seconds": state.seconds + other.seconds}
+        return replace(state, options=self.options, weighted=self.weighted or other.weighted, **totals)
+
     def source(self) -> tuple[Source, Array | None]:
         """All the rows and their weights, if there is no digest."""
         parts = (*self.kept, self._batch()) if self.pending else self.kept

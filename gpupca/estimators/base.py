@@ -11,6 +11,7 @@ from sklearn.utils.metadata_routing import UNUSED
 from sklearn.utils.validation import validate_data
 
 from gpupca import engine
+from gpupca.backends import device_name
 from gpupca.backends.base import Array
 from gpupca.engine import diagnostics
 from gpupca.engine.kernels import Kernel
@@ -168,7 +169,7 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
         return self._fitted
 
     def _running(self) -> engine.Options:
-        return _running(self.device, self.memory, self.progress)
+        return _running(device_name(self.device), self.memory, self.progress)
 
     def _transform(self, X: Any, out: Any) -> Any:
         model = self.model_

@@ -63,7 +63,7 @@ class PCA(FittedPCA):
     missing : for NaN, "raise", "drop" the row, or fill in the feature's "mean".
     svd_solver : "auto", "covariance_eigh", "gram", "full" or "krylov" (also "randomized" and "arpack").
     tol : the relative accuracy of each component. None or 0 gives 1e-4 for float32 and small types, else 1e-8.
-    device : "auto", "cpu", "cuda", or one card, as in "cuda:1".
+    device : "auto", "cpu", "cuda", one card as in "cuda:1", or several: "cuda:all" or a list such as [0, 2].
     memory : the most working memory, in bytes or as in "2GB". None gives a share of what is free.
     progress : whether to show a progress bar.
     random_state : an int, RandomState or Generator, which starts the Krylov solver. None is a fixed seed.
@@ -126,6 +126,24 @@ class PCA(FittedPCA):
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add rows, any number at a time. The result is that of one fit of them all, solved when first read."""
         return self._add(X, sample_weight)
+
+    def merge(self, *others: "PCA") -> Self:
+        """Add the rows that other estimators were given by `partial_fit`, in this process or any other.
+
+        They need the same parameters and columns, and are left unchanged. The result is that of one fit of all rows.
+        """
+        options = self._options(self.n_components)
+        rows, estimators = Accumulator(options), list[PCA]([self, *others])
+        for fitted in (estimator._fitted for estimator in estimators if estimator._fitted is not None):
+            if fitted.rows is None:
+                raise RowsNotKept(
+                    "merge cannot use a model from PCA.fit or gpupca.load, which keep the components but not the rest "
+                    "of the data. Build each part with partial_fit or IncrementalPCA.fit, and send it by pickle."
+                )
+            rows = rows.merge(_continued(fitted.rows, options, "between the estimators to merge"))
+        if rows.features:
+            self._fitted = Fitted(None, rows)
+        return self
 
     def keep(self, n_components: Any) -> Self:
         """A new estimator with only the first components of this one: a count, a fraction or "mle"."""
@@ -277,15 +295,15 @@ def _seed(random_state: Any) -> int:
     )
 
 
-def _continued(rows: Accumulator, options: Options) -> Accumulator:
+def _continued(rows: Accumulator, options: Options, when: str = "between calls to partial_fit") -> Accumulator:
     if options is rows.options:
         return rows
     for name in _FIXED:
         was, now = getattr(rows.options, name), getattr(options, name)
         if not np.array_equal(was, now):
             raise ValueError(
-                f"{name.replace('solver', 'svd_solver')} has changed from {was!r} to {now!r} between calls to "
-                "partial_fit. Set it back, or start again with a new estimator."
+                f"{name.replace('solver', 'svd_solver')} has changed from {was!r} to {now!r} {when}. "
+                "Set it back, or start again with a new estimator."
             )
     return replace(rows, options=options)
 

@@ -25,6 +25,23 @@ class Cut:
         return [slice(start, min(start + self.size, length)) for start in range(0, length, self.size)]
 
 
+@dataclass(frozen=True, eq=False)
+class PerRow:
+    """A value for each row from `start` on. A task on another machine is sent only those of its own rows."""
+
+    values: Array
+    start: int = 0
+
+    def __getitem__(self, rows: slice) -> Array:
+        return self.values if rows.stop is None else self.values[rows.start - self.start : rows.stop - self.start]
+
+    def only(self, rows: slice) -> "PerRow":
+        return PerRow(self[rows], rows.start)
+
+    def on(self, backend: Backend, dtype: Any = None) -> "PerRow":
+        return PerRow(backend.asarray(self.values, dtype), self.start)
+
+
 class Source(ABC):
     """Samples in rows, features in columns; readable any number of times, from several threads."""
 
@@ -33,6 +50,7 @@ class Source(ABC):
     feature_names: Sequence[str] | None = None
     device: int | None = None  # the CUDA card that holds it
     on_disk: bool = False
+    remote: bool = False  # whether its passes run on Dask's workers
     nonzeros: int | None = None  # set when blocks are sparse matrices
     # The rows and columns that storage delivers together: a cut across them reads them again.
     grain: tuple[int, int] = (1, 1)
@@ -45,6 +63,10 @@ class Source(ABC):
     def along(self, axis: int) -> "Source":
         """The same matrix, made ready for repeated passes cut along `axis`."""
         return self
+
+    def workers(self, device: str) -> Backend | None:
+        """The backend of a remote source's passes, whose workers each use their own `device`."""
+        return None
 
     def block(self, axis: int, span: slice) -> Array:
         whole = slice(0, self.shape[1 - axis])

@@ -1,0 +1,265 @@
+"""A Dask array. Each band of whole rows or columns is folded where it lies, and only the results travel."""
+
+import copy
+import math
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import accumulate, pairwise
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.base import optimize
+from dask.delayed import Delayed
+from dask.utils import parse_bytes
+
+from gpupca import backends
+from gpupca.backends.base import Array, Backend, Blocks, Feed, Sink, T, Work
+from gpupca.backends.cpu import CPU
+from gpupca.backends.results import moved
+from gpupca.backends.workers import Workers, one_core, task_backend
+from gpupca.sources import foreign, graphs
+from gpupca.sources.array import check_matrix
+from gpupca.sources.base import ROWS, Cut, PerRow, Source
+from gpupca.sources.dtypes import check_real
+from gpupca.sources.graphs import Key
+from gpupca.sources.shards import stack
+from gpupca.sources.sparse import dense, is_sparse
+
+
+def chunk_bytes() -> int:
+    return parse_bytes(dask.config.get("array.chunk-size"))
+
+
+def in_bands(array: Any, axis: int, value_bytes: float, least: int = 1, most: float = math.inf) -> Any:
+    """The array in chunks of whole rows or columns, `least` to `most` of them, that grow only up to Dask's limit."""
+    longest, order = max(array.chunks[axis]), array.shape[1 - axis]
+    chunks = {1 - axis: -1}
+    if not math.isnan(array.shape[axis]) and longest:
+        fitting = max(chunk_bytes() / value_bytes, longest * max(array.chunks[1 - axis])) // order
+        if (size := max(int(min(max(longest, least), fitting, most)), 1)) != longest:
+            chunks[axis] = size
+    return array.rechunk(chunks, method="tasks")  # The other method takes only dense NumPy chunks.
+
+
+class DaskSource(Source):
+    """`open_chunk` makes a source of whatever a chunk is. It is called on the workers."""
+
+    remote = True
+
+    def __init__(self, array: Any, open_chunk: Callable[[Any], Source]) -> None:
+        if array.ndim == 2 and math.isnan(array.size):
+            array = array.copy().compute_chunk_sizes()
+        self.shape, self.dtype = check_matrix(array.shape), array.dtype
+        check_real(self.dtype)
+        self._opener, self._card = _Opener(open_chunk, self.dtype), None
+        self._adopt(optimize(array)[0])
+        (n, d), (down, across) = self.shape, array.numblocks
+        self.grain = (1 if across == 1 else n, 1 if down == 1 else d)  # A cut across the chunks needs a shuffle.
+        if self.shape[0]:  # What an array says of its chunks' kind is often just the default.
+            self._card, filled = self._ask_first(_describe)
+            self.nonzeros = None if filled is None else math.ceil(filled * array.size)
+            self._opener = _Opener(open_chunk, self.dtype, filled is not None)
+
+    def _adopt(self, array: Any) -> None:
+        self._graph, self._held = dict(array.__dask_graph__()), False
+        self.array = da.Array(self._graph, array.name, array.chunks, meta=array._meta)
+        self._turned: dict[int, DaskSource] = {}
+        self._last: tuple[Key, Source] | None = None
+
+    def _ask_first(self, question: Callable[[Source], T]) -> T:
+        """Ask about the first chunk. It is then kept, so that no pass computes it again."""
+        key = (self.array.name, *(next(at for at, size in enumerate(sizes) if size) for sizes in self.array.chunks))
+        if not self._held:
+            self._graph[key], self._held = Delayed(key, dict(self._graph)).persist().dask[key], True
+            self.array = da.Array(self._graph, self.array.name, self.array.chunks, meta=self.array._meta)
+        name = _new_name("look")
+        return graphs.compute(self._graph | {name: (partial(self._opener.ask, question), key)}, name)
+
+    def workers(self, device: str) -> Backend:
+        name = _new_name("probe")
+        return graphs.compute({name: (partial(Workers, device, self._card, self.dtype),)}, name)
+
+    def along(self, axis: int) -> "DaskSource":
+        if axis not in self._turned:
+            filled = 1 if self.nonzeros is None else max(2 * self.nonzeros, 1) / self.array.size
+            # A band shorter than it is wide would be smaller than the summary that is made of it.
+            banded = in_bands(self.array, axis, filled * self.dtype.itemsize, least=self.shape[1 - axis])
+            if banded.chunks == self.array.chunks:
+                return self
+            self._turned[axis] = turned = copy.copy(self)
+            turned._adopt(banded)
+        return self._turned[axis]
+
+    def _bands(self, axis: int) -> dict[Key, slice]:
+        edges = pairwise(accumulate(self.array.chunks[axis], initial=0))
+        return {
+            (self.array.name, *((at, 0) if axis == ROWS else (0, at))): slice(start, stop)
+            for at, (start, stop) in enumerate(edges)
+            if stop > start
+        }
+
+    def sample(self, count: int) -> list[Array]:
+        return self.along(ROWS)._ask_first(partial(_sample, count))
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        """Through the client, a band at a time. The last is kept, since reads tend to come in order."""
+        source, pieces = self.along(ROWS), []
+        for key, band in source._bands(ROWS).items():
+            if band.start < rows.stop and rows.start < band.stop:
+                if (last := source._last) is None or last[0] != key:
+                    last = source._last = key, self._opener.open(graphs.compute(source._graph, key))
+                within = slice(max(rows.start - band.start, 0), min(rows.stop, band.stop) - band.start)
+                pieces.append(self._opener.alike(CPU.asarray(last[1].read(within, columns))))
+        return stack(pieces)
+
+    def fold(self, backend: Backend, cut: Cut, work: Work[T], merge: Callable[[T, T], T]) -> T:
+        graph, job, spans = self._tasks(backend, cut, _fold_band, (work, merge))
+        graph[f"{job}-merge"] = graphs.pack(merge, False)[0]
+        root = graphs.add_tree(graph, _new_name("merge"), list(spans), _merge, f"{job}-merge")
+        # Waiting on the bands' own results would bring them here, so progress waits on a task after each.
+        done = {(f"{job}-done", at): key for at, key in enumerate(spans)} if cut.tick else {}
+        graph.update({marker: (bool, [key]) for marker, key in done.items()})
+        results = {}
+
+        def receive(key: Key, value: Any) -> None:
+            results[key] = value
+            if cut.tick and key in done:
+                cut.tick(spans[done[key]].stop - spans[done[key]].start)
+
+        graphs.run(graph, [root, *done], receive)
+        return results[root]
+
+    def map(self, backend: Backend, cut: Cut, work: Work[Feed], out: Sink) -> None:
+        graph, _, spans = self._tasks(backend, cut, _map_band, work)
+
+        def store(_: Key, pieces: _Pieces) -> None:
+            while pieces.made:  # Emptied, since a local scheduler holds every result until the last is ready.
+                span, piece = pieces.made.pop()
+                out[span] = piece if isinstance(out, np.ndarray) else _on_device_of(out, piece)
+                if cut.tick:
+                    cut.tick(span.stop - span.start)
+
+        graphs.run(graph, list(spans), store)
+
+    def _tasks(self, backend: Backend, cut: Cut, task: Any, job: Any) -> tuple[graphs.Graph, str, dict[Any, slice]]:
+        """A graph with a task for each band, the key of what they share, and each task's span."""
+        assert isinstance(backend, Workers)
+        source, shared, name = self.along(cut.axis), _new_name("job"), _new_name(task.__name__.strip("_"))
+        graph, spans = dict(source._graph), {}
+        graph[shared], per_row = graphs.pack(job, cut.axis == ROWS)
+        for at, (chunk, span) in enumerate(source._bands(cut.axis).items()):
+            own = [values.only(span) for values in per_row]
+            band = _Band(self._opener, backend.device, Cut(cut.axis, cut.size), span, self.shape[1 - cut.axis], own)
+            graph[name, at], spans[name, at] = (partial(task, band), shared, chunk), span
+        return graph, shared, spans
+
+
+def _new_name(word: str) -> str:
+    return f"gpupca_{word}-{uuid.uuid4().hex}"
+
+
+def _on_device_of(out: Any, piece: Array) -> Array:
+    return piece if (card := foreign.card(out)) is None else backends.holding(card).asarray(piece)
+
+
+@dataclass(frozen=True)
+class _Opener:
+    open_chunk: Callable[[Any], Source]
+    dtype: np.dtype[Any]
+    sparse: bool = False
+
+    def open(self, chunk: Any) -> Source:
+        source = self.open_chunk(chunk)
+        if not np.can_cast(source.dtype, self.dtype):
+            raise ValueError(
+                f"The Dask array says that it holds {self.dtype}, but a chunk of it holds {source.dtype}. "
+                "Correct the dtype given to map_blocks or from_delayed."
+            )
+        return source
+
+    def ask(self, question: Callable[[Source], T], chunk: Any) -> T:
+        source = self.open(chunk)
+        with backends.holding(source.device).active():
+            return question(source)
+
+    def alike(self, block: Array) -> Array:
+        """Every block is of the first chunk's kind, for which the plan was made."""
+        if not self.sparse:
+            return dense(block)
+        if is_sparse(block):
+            return block
+        from scipy.sparse import csr_array
+
+        return csr_array(CPU.asarray(block))
+
+
+@dataclass(frozen=True)
+class _Band:
+    """All that a task knows beside the shared job and its chunk."""
+
+    opener: _Opener
+    device: str
+    cut: Cut
+    span: slice
+    order: int
+    per_row: Sequence[PerRow]
+
+    def blocks(self, source: Source) -> Blocks:
+        """The chunk's blocks, at their places in the whole matrix."""
+        axis, start, length = self.cut.axis, self.span.start, self.span.stop - self.span.start
+        expected = (length, self.order) if axis == ROWS else (self.order, length)
+        if source.shape != expected:
+            raise ValueError(
+                f"The Dask array's chunk at {'row' if axis == ROWS else 'column'} {start} has shape {source.shape}, "
+                f"but the array says {expected}. Correct the chunks given to map_blocks or from_delayed."
+            )
+        source, count = source.along(axis), math.ceil(length / self.cut.size)
+
+        def read(span: slice) -> Array:
+            return self.opener.alike(source.block(axis, slice(span.start - start, span.stop - start)))
+
+        edges = (start + at * length // count for at in range(count + 1))
+        return Blocks(read, [slice(*ends) for ends in pairwise(edges)], 1)
+
+
+class _Pieces:
+    def __init__(self) -> None:
+        self.made: list[tuple[slice, Array]] = []
+
+    def __setitem__(self, span: slice, piece: Array) -> None:
+        self.made.append((span, piece))
+
+    def __sizeof__(self) -> int:
+        """So that a worker knows when to spill."""
+        return sum(piece.nbytes for _, piece in self.made)
+
+
+def _fold_band(band: _Band, job: bytes, chunk: Any) -> Any:
+    (work, merge), source = graphs.unpack(job, band.per_row), band.opener.open(chunk)
+    with task_backend(band.device, source.device) as backend:
+        return moved(backend.fold(band.blocks(source), work, merge), backend.to_host)
+
+
+def _map_band(band: _Band, job: bytes, chunk: Any) -> _Pieces:
+    pieces, source = _Pieces(), band.opener.open(chunk)
+    with task_backend(band.device, source.device) as backend:
+        backend.map(band.blocks(source), graphs.unpack(job, band.per_row), pieces)
+    return pieces
+
+
+def _merge(merge: bytes, results: list[T]) -> T:
+    with one_core():
+        return reduce(graphs.unpack(merge), results)
+
+
+def _describe(chunk: Source) -> tuple[int | None, float | None]:
+    """Its card, and how full it is if it is sparse."""
+    return chunk.device, None if chunk.nonzeros is None else chunk.nonzeros / math.prod(chunk.shape)
+
+
+def _sample(count: int, chunk: Source) -> list[Array]:
+    return [CPU.asarray(piece) for piece in chunk.sample(count)]
