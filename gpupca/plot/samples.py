@@ -1,0 +1,128 @@
+"""The figures of rows. `X` is the data itself, in any form that `transform` takes, and is read once, in blocks."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from gpupca import engine
+from gpupca.backends.base import Array
+from gpupca.engine.diagnostics import Monitor
+from gpupca.engine.kernels import Kernel, Scores
+from gpupca.formats import Scan, scan
+from gpupca.formats.refusals import listed
+from gpupca.model import Model
+from gpupca.model.limits import control_limits
+from gpupca.plot.cloud import MOST_NAMES, Cloud, draw_biplot, draw_scores
+from gpupca.plot.colours import Tally, colouring
+from gpupca.plot.inputs import index_of, model_of, require_count, spooled
+from gpupca.plot.series import draw_chart
+from gpupca.plot.style import prepared
+from gpupca.sources.base import ROWS, Cut, Source
+
+
+def scores(
+    pca: Any,
+    X: Any,
+    labels: Any = None,
+    *,
+    components: Sequence[int] | None = None,
+    names: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The rows of X on two components, the first two by default; or on one, against the row's number.
+
+    labels: what to colour by. names: text to write beside each of at most 100 points.
+    Each is one value for each row, or the name of a label in X, when X is a file or a `scan`.
+    """
+    if components is None:
+        components = (1, 2)[: model_of(pca).n_components]
+    cloud = _cloud(pca, X, labels, names, components, fewest=1)
+    draw_scores(ax := prepared(ax), cloud)
+    return ax
+
+
+def biplot(
+    pca: Any,
+    X: Any,
+    labels: Any = None,
+    *,
+    components: Sequence[int] = (1, 2),
+    names: Any = None,
+    top: int = 12,
+    ax: Axes | None = None,
+) -> Axes:
+    """`scores` in standard deviations, with the loadings of the `top` features that weigh most in them as arrows."""
+    require_count("top", top)
+    cloud = _cloud(pca, X, labels, names, components, fewest=2)
+    draw_biplot(ax := prepared(ax), cloud, top)
+    return ax
+
+
+def t2_chart(pca: Any, X: Any, *, level: float = 0.99, ax: Axes | None = None) -> Axes:
+    """Hotelling's T² of each row, against its control limit: how far out it lies along the components."""
+    return _chart(pca, X, 0, level, ax)
+
+
+def q_chart(pca: Any, X: Any, *, level: float = 0.99, ax: Axes | None = None) -> Axes:
+    """The squared residual Q of each row, against its control limit: how much of it the components miss."""
+    return _chart(pca, X, 1, level, ax)
+
+
+def _chart(pca: Any, X: Any, column: int, level: float, ax: Axes | None) -> Axes:
+    model = model_of(pca)
+    control_limits(model, level)  # A bad level is refused before the pass.
+    statistics = _run(Monitor, pca, model, X)
+    draw_chart(ax := prepared(ax), model, statistics, column, level)
+    return ax
+
+
+def _run(kind: type[Kernel], pca: Any, model: Model, X: Any) -> Source:
+    running = {name: getattr(pca, name) for name in ("device", "memory", "progress") if hasattr(pca, name)}
+    return spooled(engine.in_order(kind, model, X, engine.Options(**running)))
+
+
+def _cloud(pca: Any, X: Any, labels: Any, names: Any, components: Sequence[int], fewest: int) -> Cloud:
+    model = model_of(pca)
+    if np.ndim(components) != 1 or not fewest <= len(set(components)) == len(components) <= 2:
+        raise ValueError(f"components must be two different numbers, such as (1, 2), not {components!r}.")
+    pair = [index_of(model, component) for component in components]
+    title = labels if isinstance(labels, str) else getattr(labels, "name", None)
+    X = scan(X) if isinstance(X, (str, os.PathLike)) else X
+    labels, names = _per_row("labels", labels, X), _per_row("names", names, X)
+    if names is not None and len(names) > MOST_NAMES:
+        raise ValueError(f"{len(names):,} names would hide the points. Draw at most {MOST_NAMES} rows with names.")
+    part = replace(model, axes=model.axes[pair], deviations=model.deviations[pair], live=model.live[pair], whiten=False)
+    rows = _run(Scores, pca, part, X)
+    for what, values in (("labels", labels), ("names", names)):
+        if values is not None and len(values) != rows.shape[0]:
+            raise ValueError(f"X has {rows.shape[0]:,} rows, but there are {len(values):,} {what}. Give one for each.")
+    cloud = Cloud(model, rows, {index: column for column, index in enumerate(pair)}, names=names)
+    if labels is None:
+        return cloud
+    tally = Tally()
+    for span in Cut(ROWS, 2**17).spans(len(labels)):
+        tally.add(labels[span])
+    colours = colouring(tally, "" if title is None else title)
+    return replace(cloud, colouring=colours, codes=lambda span: colours.encode(labels[span]))
+
+
+def _per_row(what: str, values: Any, X: Any) -> Array | None:
+    if values is None:
+        return None
+    if isinstance(values, str):
+        if not isinstance(X, Scan):
+            raise ValueError(f"{what}={values!r} names a label, which only a file has. Give the values themselves.")
+        if values not in X.label_names:
+            raise ValueError(
+                f"{X.paths[0]} has no label {values!r}. Its labels are: {listed(X.label_names) or 'none'}. "
+                "A column of numbers becomes one with gpupca.scan(path, labels=...)."
+            )
+        return np.concatenate([chunk[values] for chunk in X.label_chunks()])
+    array = np.asarray(values, None if hasattr(values, "dtype") else object)
+    if array.ndim != 1:
+        raise ValueError(f"{what} has shape {array.shape}. Give one value for each row.")
+    return array
