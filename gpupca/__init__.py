@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 from gpupca.errors import BadValue, BudgetError, DeviceError, PrecisionError
 
 if TYPE_CHECKING:
-    from gpupca.estimators import PCA, IncrementalPCA, load
+    from gpupca.batched import BatchedPCA
+    from gpupca.estimators import PCA, IncrementalPCA
+    from gpupca.files import PathLike
     from gpupca.formats import scan
 
 __version__ = "0.1.0"
 __all__ = [
     "PCA",
     "BadValue",
+    "BatchedPCA",
     "BudgetError",
     "DeviceError",
     "IncrementalPCA",
@@ -22,8 +25,15 @@ __all__ = [
 ]
 
 # Loaded on first use: scikit-learn alone takes a second.
-_HOMES = {"PCA": "estimators", "IncrementalPCA": "estimators", "load": "estimators", "scan": "formats"}
+_HOMES = {"PCA": "estimators", "IncrementalPCA": "estimators", "BatchedPCA": "batched", "scan": "formats"}
 _MODULES = ("datasets", "matlab", "plot")
+
+
+def load(path: "PathLike") -> Any:
+    """The PCA, IncrementalPCA or BatchedPCA in a file from `save` or `gpupca fit -o`."""
+    from gpupca.model.file import holds_batch
+
+    return import_module("gpupca.batched" if holds_batch(path) else "gpupca.estimators").load(path)
 
 
 def __getattr__(name: str) -> Any:

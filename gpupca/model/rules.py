@@ -1,5 +1,6 @@
 """The one rule each for k, signs, nulls and whitening. All take leading batch axes, on NumPy or CuPy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,12 +38,16 @@ def null_level(xp: Any, deviations: Array, magnitudes: Array, dtype: np.dtype[An
     return xp.maximum(rounding(dtype) * (1 + (d / n) ** 0.5) * magnitudes, FLOOR * deviations[..., :1])
 
 
-def null_axes(xp: Any, others: Array, count: int) -> Array:
-    """`count` orthonormal rows at right angles to the rows of `others`, the same whatever found those."""
+def null_axes(xp: Any, others: Array, count: int, orthonormalise: Callable[[Array], Array] | None = None) -> Array:
+    """`count` orthonormal rows at right angles to the rows of `others`, the same whatever found those.
+
+    `orthonormalise` stands in for the Q of `xp.linalg.qr`.
+    """
     seeded = xp.asarray(np.random.default_rng(_NULL_SEED).standard_normal((count, others.shape[-1])))
     for _ in range(2):
         seeded = seeded - (seeded @ others.swapaxes(-1, -2)) @ others
-    return xp.linalg.qr(seeded.swapaxes(-1, -2))[0].swapaxes(-1, -2)
+    columns = seeded.swapaxes(-1, -2)
+    return (orthonormalise(columns) if orthonormalise else xp.linalg.qr(columns)[0]).swapaxes(-1, -2)
 
 
 def whitening_gain(xp: Any, deviations: Array, live: Array, epsilon: float) -> Array:
@@ -53,3 +58,13 @@ def whitening_gain(xp: Any, deviations: Array, live: Array, epsilon: float) -> A
 def float32_suffices(terms: Array, deviations: Array, tol: float) -> Array:
     """Whether float32 can add up terms of this size to a score of this deviation, well within `tol`."""
     return 2.0**-20 * terms <= tol * deviations
+
+
+def float32_holds(values: Array, tol: float, yardstick: Array | None = None) -> bool:
+    """Whether float32 loses less than `tol` of each value, or of its `yardstick`."""
+    narrow = values.astype(np.float32)
+    if yardstick is None:
+        held = abs(narrow - values) <= 2.0**-23 * abs(values)
+    else:
+        held = (2.0**-24 * abs(values) <= tol * yardstick) | (narrow == values)
+    return bool(float32_suffices(1, 1, tol) and held.all())

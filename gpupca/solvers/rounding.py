@@ -5,7 +5,7 @@ grows with the sum, which stays small where two columns are unrelated. The sizes
 since repeated values round one way and can be a hundred times worse than random ones.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpupca.backends.base import FLOAT64, Array, Backend, Rung
 
@@ -83,6 +83,12 @@ def pair_errors(backend: Backend, matrix: Array, noise: Noise, values: Array, ve
     # A direction left out must not be larger than the last one kept.
     variance[-1] = xp.maximum(variance[-1], (outside * spread_outside).max() / seen[-1] ** 2)
     return _SAFETY * unit * variance**0.5, unit * blur
+
+
+def float64_errors(xp: Any, values: Array, residuals: Array) -> Array:
+    """A cruder estimate for stacks of float64 products of trace 1: as if all their errors fell on each pair."""
+    misfit = _SAFETY * _FLOAT64_ERROR + residuals
+    return xp.minimum(misfit / values, misfit**0.5)
 
 
 def largest_scaled_error(backend: Backend, matrix: Array, noise: Noise) -> float:

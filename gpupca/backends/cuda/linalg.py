@@ -16,7 +16,7 @@ def eigh(matrix: Array, count: int, enough: float = np.inf) -> tuple[Array, Arra
     order = len(matrix)
     if not matrix.any():  # cuSOLVER has given NaN for this one
         return cupy.zeros(count), cupy.eye(order, count)
-    values, vectors = _checked(cupy.linalg.eigh, matrix)
+    values, vectors = checked(cupy.linalg.eigh, matrix)
     # Copies, because a view would keep all the vectors alive, and be copied at each product.
     return values[::-1][:count].copy(), vectors[:, ::-1][:, :count].copy()
 
@@ -24,19 +24,19 @@ def eigh(matrix: Array, count: int, enough: float = np.inf) -> tuple[Array, Arra
 def svd(matrix: Array) -> tuple[Array, Array]:
     if not matrix.any():
         return cupy.zeros(min(matrix.shape)), cupy.eye(matrix.shape[1], min(matrix.shape))
-    _, values, rows = _checked(cupy.linalg.svd, matrix, full_matrices=False)
+    _, values, rows = checked(cupy.linalg.svd, matrix, full_matrices=False)
     return values, rows.T
 
 
 def triangle(matrix: Array) -> Array:
-    return _checked(cupy.linalg.qr, matrix, mode="r")
+    return checked(cupy.linalg.qr, matrix, mode="r")
 
 
 def cholesky(matrix: Array) -> Array:
-    return _checked(cupy.linalg.cholesky, matrix).T
+    return checked(cupy.linalg.cholesky, matrix).T
 
 
-def _checked(factorise: Callable[..., Any], matrix: Array, **options: object) -> Any:
+def checked(factorise: Callable[..., Any], matrix: Array, **options: object) -> Any:
     with cupyx.errstate(linalg="raise"):
         result = factorise(matrix, **options)
     if not all(cupy.isfinite(part).all() for part in (result if isinstance(result, tuple) else [result])):

@@ -33,6 +33,16 @@ def matmul(a: Array, b: Array) -> Array:
     return out[0]
 
 
+def stacked(a: Array, b: Array) -> Array:
+    """`a @ b` for two stacks of one length and float dtype. A transposed or broadcast stack is not copied."""
+    if not (a.size and b.size):
+        return cupy.zeros((len(a), a.shape[1], b.shape[2]), dtype=a.dtype)
+    out = cupy.empty((len(a), a.shape[1], b.shape[2]), dtype=a.dtype)
+    a, b = (x if x.strides[0] >= 0 and _addressing(x[0]) else x.copy() for x in (a, b))
+    _multiply(a[0], a.strides[0], b[0], b.strides[0], out)
+    return out
+
+
 def cross(block: Array, other: Array, tf32: bool = False) -> Array:
     """`block.T @ other`, of one shape. Runs of rows are multiplied in batches, and summed in float64."""
     rows, columns = block.shape
@@ -55,31 +65,36 @@ def cross(block: Array, other: Array, tf32: bool = False) -> Array:
 
 def _multiply_runs(a: Array, b: Array, out: Array, *, tf32: bool = False, add: bool = False) -> None:
     """Cut the inner dimension into one run for each matrix of `out`, which gets `a[:, run] @ b[run]`."""
-    runs, rows, columns = out.shape
-    run = len(b) // runs
-    if max(rows, run, columns) > LONGEST:
+    run = len(b) // len(out)
+    a, b = (x if _addressing(x) else x.copy() for x in (a, b))
+    _multiply(a[:, :run], run * a.strides[1], b[:run], run * b.strides[0], out, tf32=tf32, add=add)
+
+
+def _multiply(a: Array, a_step: int, b: Array, b_step: int, out: Array, tf32: bool = False, add: bool = False) -> None:
+    """The first matrix of `out` gets `a @ b`, and each of the next the product of those a step of bytes further on."""
+    (count, rows, columns), a_way, b_way = out.shape, _addressing(a), _addressing(b)
+    if max(count, rows, len(b), columns) > LONGEST or not (a_way and b_way):
         raise MemoryError(f"cuBLAS cannot multiply matrices of shapes {a.shape} and {b.shape}.")
-    a, a_op, a_lead = _operand(a)
-    b, b_op, b_lead = _operand(b)
+    (a_op, a_lead), (b_op, b_lead) = a_way, b_way
     single = cublas.CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else cublas.CUBLAS_COMPUTE_32F
     alpha, beta = np.array(1, out.dtype), np.array(add, out.dtype)
     # cuBLAS is column-major: to it, a row-major matrix is the transpose. So ask for b.T @ a.T.
     cublas.gemmStridedBatchedEx(
-        cupy.cuda.device.get_cublas_handle(), b_op, a_op, columns, rows, run,
+        cupy.cuda.device.get_cublas_handle(), b_op, a_op, columns, rows, len(b),
         alpha.ctypes.data,
-        b.data.ptr, _TYPES[b.itemsize], b_lead, run * b.strides[0] // b.itemsize,
-        a.data.ptr, _TYPES[a.itemsize], a_lead, run * a.strides[1] // a.itemsize,
+        b.data.ptr, _TYPES[b.itemsize], b_lead, b_step // b.itemsize,
+        a.data.ptr, _TYPES[a.itemsize], a_lead, a_step // a.itemsize,
         beta.ctypes.data,
         out.data.ptr, _TYPES[out.itemsize], columns, rows * columns,
-        runs, cublas.CUBLAS_COMPUTE_64F if out.dtype == np.float64 else single, cublas.CUBLAS_GEMM_DEFAULT,
+        count, cublas.CUBLAS_COMPUTE_64F if out.dtype == np.float64 else single, cublas.CUBLAS_GEMM_DEFAULT,
     )  # fmt: skip
 
 
-def _operand(matrix: Array) -> tuple[Array, int, int]:
-    """The matrix, copied only if cuBLAS cannot address it; its operation; and its leading dimension."""
+def _addressing(matrix: Array) -> tuple[int, int] | None:
+    """The matrix's operation and leading dimension, or None if cuBLAS cannot address it."""
     for view, operation in (matrix, cublas.CUBLAS_OP_N), (matrix.T, cublas.CUBLAS_OP_T):
         rows, columns = view.shape
         lead = view.strides[0] // view.itemsize if rows > 1 else columns
         if (columns == 1 or view.strides[1] == view.itemsize) and columns <= lead <= LONGEST:
-            return matrix, operation, lead
-    return cupy.ascontiguousarray(matrix), cublas.CUBLAS_OP_N, matrix.shape[1]
+            return operation, lead
+    return None

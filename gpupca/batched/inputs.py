@@ -1,0 +1,224 @@
+"""From whatever a user passes to groups of members that can be read as stacks."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from gpupca import backends
+from gpupca.backends.base import Array, Backend
+from gpupca.backends.cpu import CPU
+from gpupca.engine.inputs import open_source
+from gpupca.sources import foreign
+from gpupca.sources.base import Source
+from gpupca.sources.dtypes import check_real
+from gpupca.sources.frame import library_of
+from gpupca.sources.sparse import is_sparse
+
+Read = Callable[[slice, slice], Array]  # some members' rows, as (members, rows, columns)
+_PADDING = 1.25  # the most by which a group's longest member exceeds its shortest
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Members of one length, or padded with zeros to it."""
+
+    members: Array  # their places in the flattened batch: a range, or an array on the host
+    rows: int
+    read: Read
+    copies: bool  # whether reading takes memory
+    lengths: Array | None = None  # of the members, where some are padded
+
+    def length(self, at: int) -> int:
+        return self.rows if self.lengths is None else int(self.lengths[at])
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    shape: tuple[int, ...]  # the leading axes
+    columns: int
+    dtype: np.dtype[Any]
+    card: int | None
+    groups: Sequence[Group]
+    like: Any = None  # an array of the kind that results are to be
+    lengths: Array | None = None  # of each member of a list
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def home(self) -> Backend:
+        return home_of(self.card)
+
+    def index(self, member: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(member, self.shape)))
+
+
+def home_of(card: int | None) -> Backend:
+    return backends.choose("cpu" if card is None else "cuda", card, False)
+
+
+def open_batch(data: Any) -> Batch:
+    if isinstance(data, (str, os.PathLike)) or callable(getattr(type(data), "matrix", None)):
+        return _from_file(data)
+    if isinstance(data, (list, tuple)) and data and np.ndim(_array(data[0], "Member 0")) == 2:
+        return _from_list([_array(part, f"Member {index}") for index, part in enumerate(data)], data[0])
+    return _from_array(_array(data, "The input"), data)
+
+
+def open_weights(weights: Any, batch: Batch) -> Sequence[Group | None]:
+    """For each of the batch's groups, its weights, read as matrices of one column."""
+    if weights is None:
+        return [None] * len(batch.groups)
+    if batch.lengths is not None and isinstance(weights, (list, tuple)) and weights and np.ndim(weights[0]):
+        parts = [_array(part, f"sample_weight[{index}]") for index, part in enumerate(weights)]
+        if len(parts) != batch.size:
+            raise ValueError(f"sample_weight is for {len(parts)} members, but the input has {batch.size}.")
+        for index, (part, rows) in enumerate(zip(parts, batch.lengths.tolist(), strict=True)):
+            if part.shape != (rows,):
+                raise ValueError(f"sample_weight[{index}] has shape {part.shape}, but that member has {rows} rows.")
+        return _from_list([part[:, None] for part in parts], None, "sample_weight").groups
+    array, rows = _array(weights, "sample_weight"), batch.groups[0].rows
+    if len(batch.groups) > 1 or batch.groups[0].lengths is not None:
+        raise ValueError("The members have different numbers of rows, so sample_weight must be a list: one array each.")
+    if tuple(array.shape) not in ((*batch.shape, rows), (rows,), ()):
+        raise ValueError(
+            f"sample_weight has shape {array.shape}, but must have one weight for each row of each member, "
+            f"{(*batch.shape, rows)}, or weights that all members share, ({rows},)."
+        )
+    array = array[...]
+    shared = home_of(foreign.card(array)).xp.broadcast_to(array, (*batch.shape, rows))
+    return _from_array(shared[..., None], None, "sample_weight").groups
+
+
+class Member(Source):
+    """One member, as the engine reads it. Its rows of no weight are read as zeros."""
+
+    def __init__(self, batch: Batch, group: Group, at: int, weights: Array | None) -> None:
+        self.shape, self.dtype, self.device = (group.length(at), batch.columns), batch.dtype, batch.card
+        self.on_disk = group.copies and batch.lengths is None
+        self.grain = (1, batch.columns if self.on_disk else min(batch.columns, 128))
+        self._read, self._home = partial(group.read, slice(at, at + 1)), batch.home
+        self._unused = None if weights is None or weights.all() else weights == 0
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        block = self._read(rows)[0, :, columns]
+        if self._unused is not None:
+            with self._home.active():
+                block = block.copy()
+                block[self._home.asarray(self._unused[rows])] = 0
+        return block
+
+
+def _array(data: Any, name: str) -> Array:
+    """A NumPy or CuPy array, or a dataset that can be sliced."""
+    if type(data) is np.ndarray:
+        return data
+    if is_sparse(data):
+        raise TypeError(f"{name} is sparse, but a batch is dense. Pass X.toarray(), or fit it with gpupca.PCA.")
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise ValueError(
+            f"{name} is a masked array. To leave rows out, pass X.data and sample_weight=~X.mask.any(axis=-1); "
+            'to fill gaps, pass X.astype(float).filled(np.nan) and set missing="mean".'
+        )
+    if (array := foreign.unwrap(data)) is not None:
+        return array
+    if not isinstance(data, (np.ndarray, np.generic)) and not library_of(data) and hasattr(data, "dtype"):
+        return data
+    return data if isinstance(data, np.memmap) else np.asarray(data)
+
+
+def _check_shape(shape: tuple[int, ...], name: str) -> None:
+    if len(shape) < 2:
+        raise ValueError(f"{name} has shape {shape}, but a batch is (..., samples, features), or a list of matrices.")
+    if not math.prod(shape[:-2]) or not shape[-1]:
+        raise ValueError(f"{name} has shape {shape}, but a batch needs at least one member and one feature.")
+
+
+def _from_array(array: Array, like: Any, name: str = "The input") -> Batch:
+    shape, dtype, card = tuple(array.shape), np.dtype(array.dtype), foreign.card(array)
+    _check_shape(shape, name)
+    check_real(dtype, name)
+    leading, size, in_memory = shape[:-2], math.prod(shape[:-2]), hasattr(array, "strides")
+    if in_memory and (len(shape) == 2 or array.flags.c_contiguous):
+        array = array.reshape(size, *shape[-2:])
+
+    def read(members: slice, rows: slice) -> Array:
+        if len(array.shape) == 3:
+            return array[members, rows] if in_memory else np.asarray(array[members, rows])
+        # To merge the leading axes would copy the whole.
+        places = np.unravel_index(np.arange(members.start, members.stop), leading or (1,))[: len(leading)]
+        if in_memory:
+            with home_of(card).active():
+                return array[(*places, rows)]
+        return np.stack([array[(*place, rows)] for place in zip(*places, strict=True)] or [array[rows]])
+
+    group = Group(range(size), shape[-2], read, not in_memory or len(array.shape) > 3)
+    return Batch(leading, shape[-1], dtype, card, [group], like)
+
+
+def _from_file(data: Any) -> Batch:
+    from gpupca.formats import Scan, scan
+
+    found = data if isinstance(data, Scan) else scan(data)
+    if found.image_shape is None or any(part.table.image_shape != found.image_shape for part in found.parts):
+        raise ValueError(
+            f"{found.paths[0]} is not read as a stack of matrices. A batch needs whole arrays of one shape, with 3 or "
+            "more axes: (..., samples, features)."
+        )
+    source = open_source(found)
+    shape = (source.shape[0], *found.image_shape)
+    (n, d), per_row = shape[-2:], math.prod(shape[1:-2])
+
+    def read(members: slice, rows: slice) -> Array:
+        if per_row == 1:
+            block = source.read(members, slice(rows.start * d, rows.stop * d))
+        else:
+            places = (divmod(member, per_row) for member in range(members.start, members.stop))
+            spans = ((row, slice((at * n + rows.start) * d, (at * n + rows.stop) * d)) for row, at in places)
+            block = np.concatenate([source.read(slice(row, row + 1), columns) for row, columns in spans])
+        return block.reshape(members.stop - members.start, rows.stop - rows.start, d)
+
+    return Batch(shape[:-2], d, source.dtype, None, [Group(range(math.prod(shape[:-2])), n, read, True)])
+
+
+def _from_list(parts: list[Array], like: Any, name: str = "The input") -> Batch:
+    columns, card = parts[0].shape[1], foreign.card(parts[0])
+    _check_shape(parts[0].shape, "Member 0")
+    for index, part in enumerate(parts):
+        if len(part.shape) != 2 or part.shape[1] != columns:
+            raise ValueError(
+                f"Member {index} has shape {part.shape}, but member 0 has {columns} features. Members may differ only "
+                "in their number of rows."
+            )
+        if type(part) is not type(parts[0]) or card is not None:
+            if foreign.card(part) != card:
+                raise ValueError(f"Member {index} is not on the same device as member 0. Move them all to one.")
+    dtypes = {np.dtype(part.dtype) for part in parts}
+    for dtype in dtypes:
+        check_real(dtype, name)
+    dtype, lengths = reduce(np.promote_types, dtypes), np.array([part.shape[0] for part in parts])
+    # Members of like length go together, so that padding stays a small share of the work.
+    sizes = (np.log(np.maximum(lengths, 8)) // math.log(_PADDING)).astype(int)
+    groups = []
+    for members in (np.flatnonzero(sizes == size) for size in np.unique(sizes)):
+        own, read = lengths[members], partial(_padded, [parts[at] for at in members.tolist()], dtype, card)
+        groups.append(Group(members, int(own.max()), read, True, None if own.min() == own.max() else own))
+    return Batch((len(parts),), columns, dtype, card, groups, like, lengths)
+
+
+def _padded(parts: list[Array], dtype: np.dtype[Any], card: int | None, members: slice, rows: slice) -> Array:
+    chosen, home = parts[members], home_of(card)
+    if len(chosen) == 1 and rows.stop <= chosen[0].shape[0] and chosen[0].dtype == dtype:
+        return chosen[0][rows][None]
+    with home.active() if home is not CPU else np.errstate():
+        stack = home.xp.zeros((len(chosen), rows.stop - rows.start, chosen[0].shape[1]), dtype)
+        for at, part in enumerate(chosen):
+            piece = part[rows]
+            stack[at, : len(piece)] = piece
+    return stack

@@ -1,0 +1,68 @@
+"""The device, and how many members to take at a time within the memory budget."""
+
+from typing import NamedTuple
+
+from gpupca import backends
+from gpupca.backends.base import Backend, Blocks
+from gpupca.backends.cpu import CPU
+from gpupca.batched.inputs import Batch, Group
+from gpupca.engine import Options
+from gpupca.engine.planning import budget
+from gpupca.engine.progress import Progress
+from gpupca.solvers.plan import Layout, Machine, Needs, cut_to_fit
+from gpupca.sources.base import ROWS, Cut
+
+_LONGEST_READ = 2**25  # bytes, unless the backend likes larger blocks
+
+
+class Plan(NamedTuple):
+    size: int  # members in a chunk
+    step: int  # of those, how many are held as float64 at once
+    lanes: int
+    bytes: float  # peak working memory; above `memory` if not even one member fits
+    memory: float
+
+    def blocks(self, group: Group, rows: slice, progress: Progress | None, row_bytes: int) -> Blocks:
+        def read(span: slice) -> object:
+            if progress:
+                progress.advance((span.stop - span.start) * (rows.stop - rows.start) * row_bytes)
+            return group.read(span, rows)
+
+        return Blocks(read, Cut(ROWS, self.size).spans(len(group.members)), self.lanes)
+
+
+def stored_bytes(batch: Batch) -> int:
+    return sum(len(group.members) * group.rows for group in batch.groups) * batch.columns * batch.dtype.itemsize
+
+
+def choose_backend(batch: Batch, options: Options, cpu_seconds: float) -> Backend:
+    """A card repays its start-up and the transfer only if the CPU would take longer than both."""
+    return backends.choose(options.device, batch.card, cpu_seconds > 0.5 + stored_bytes(batch) / 1e10)
+
+
+def fit_seconds(backend: Backend, n: int, d: int) -> float:
+    """For one member's products."""
+    return n * d * (min(n, d) / backend.speeds.float64 + 16 / backend.speeds.memory)
+
+
+def make_plan(
+    backend: Backend, options: Options, batch: Batch, group: Group, rows: int, wide: float, held: float, best: float
+) -> Plan:
+    """Each member takes `wide` bytes while it is prepared, and `held` for as long as its chunk lasts."""
+    members, values = len(group.members), rows * batch.columns
+    moved = group.copies or (batch.card is not None and backend is not batch.home)
+    layout = Layout(
+        (members, values), batch.dtype.itemsize, None, (1, 1), False, not moved and backend is batch.home, 0
+    )
+    if moved and backend is CPU:  # The one before is still held while a chunk is read.
+        held += 3 * values * batch.dtype.itemsize
+    best = max(min(best, max(_LONGEST_READ, backend.block_bytes) / (values * batch.dtype.itemsize)), 1)
+    step = max(min(backend.block_bytes // (8 * values), int(best), members), 1)
+    machine = Machine.of(backend, options.threads, 0)
+    memory = budget(backend, options, 2 * machine.lanes * (step * wide + min(best, members) * held))
+    step = max(min(step, int(memory / (2 * machine.lanes * wide))), 1)
+    needs, seconds = Needs(2**16, step * wide, held, best), 4 * members * fit_seconds(backend, rows, batch.columns)
+    size, lanes, peak = cut_to_fit(layout, ROWS, needs, machine._replace(memory=memory), seconds)
+    if peak > memory:
+        size, lanes, peak = cut_to_fit(layout, ROWS, needs, machine._replace(memory=memory, lanes=1), seconds)
+    return Plan(size, step, lanes, peak, memory)
