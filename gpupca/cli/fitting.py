@@ -4,7 +4,7 @@ import contextlib
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
@@ -12,13 +12,43 @@ import numpy as np
 from gpupca import datasets, engine
 from gpupca.cli import flags, showing
 from gpupca.cli.exporting import check_model_name, save_model
-from gpupca.cli.steps import check_outputs, note, on_cluster, open_data, placing_bad_values, write_scores
+from gpupca.cli.steps import applying, check_outputs, note, on_cluster, open_data, placing_bad_values, write_scores
 from gpupca.engine.options import SOLVERS
 from gpupca.formats import Scan
 from gpupca.formats.writers import output_format
 from gpupca.model import Model
 from gpupca.sources.array import ArraySource
 from gpupca.sources.base import Source
+
+
+class Outputs(NamedTuple):
+    """What a fit is asked to write. The report is imported only on demand, as it loads matplotlib."""
+
+    model: Path | None
+    scores: Path | None
+    report: Path | None
+
+    def check_names(self) -> None:
+        if self.model:
+            check_model_name(self.model)
+        if self.scores:
+            output_format(self.scores)
+        if self.report:
+            from gpupca.report import check_report_name
+
+            check_report_name(self.report)
+
+    def write(self, model: Model, found: Scan, options: engine.Options) -> None:
+        if self.model:
+            save_model(model, self.model)
+        if self.scores:
+            write_scores(self.scores, model, found, options)
+        if self.report:
+            from gpupca.report import write_report
+
+            with applying(model, found):
+                write_report(self.report, model, found, options)
+            note(f"Wrote the report to {self.report}")
 
 
 def _components(_: click.Context, __: click.Parameter, text: str) -> Any:
@@ -65,6 +95,7 @@ _method = flags.group(
 )
 @click.option("-o", "--output", type=flags.FILE, help="Save the model as .npz, or export it as .mat or .csv.")
 @click.option("--scores", type=flags.FILE, help="Write the scores as .csv, .tsv, .csv.gz, .parquet or .npy.")
+@click.option("--report", type=flags.FILE, help="Write one .html page with figures, to look at or to send on.")
 @flags.as_json
 @click.option("--dry-run", is_flag=True, help="Print the plan and its peak memory, and stop.")
 @_method
@@ -76,6 +107,7 @@ def fit(
     components: Any,
     output: Path | None,
     scores: Path | None,
+    report: Path | None,
     as_json: bool,
     dry_run: bool,
     method: flags.Keywords,
@@ -89,18 +121,16 @@ def fit(
 
     \b
     Examples:
-      gpupca fit samples.csv --scale --scores scores.csv
+      gpupca fit samples.csv --scale --scores scores.csv --report report.html
       gpupca fit images.npy -k 50 -o model.npz
       gpupca fit genes.tsv --transpose --missing mean -k 10
       gpupca fit 'shards/*.parquet' -k 128 --memory 2GB -o model.npz
     """
     options = engine.Options(components, **method, **running)
-    if output:
-        check_model_name(output)
-    if scores:
-        output_format(scores)
+    outputs = Outputs(output, scores, report)
+    outputs.check_names()
     found = open_data(data, reading)
-    check_outputs([output, scores], found.paths)
+    check_outputs(outputs, found.paths)
     found = on_cluster(found, reading, scheduler, options)
     if dry_run:
         plan = _plan(found, options)
@@ -109,10 +139,7 @@ def fit(
     with placing_bad_values(found, found.feature_names, "Say --missing mean or --missing drop, or --drop the column."):
         model = engine.fit(found, options)
     _remark(model, found)
-    if output:
-        save_model(model, output)
-    if scores:
-        write_scores(scores, model, found, options)
+    outputs.write(model, found, options)
     return click.echo(showing.model_json(model) if as_json else showing.variance_table(model))
 
 

@@ -121,6 +121,13 @@ def test_monitor(run, frame):
     assert facts["t2_limit"] == pytest.approx(2 * (30**2 - 1) / (30 * 28) * scipy.stats.f.ppf(0.9999, 2, 28))
 
 
+def test_report(run, frame):
+    run("fit data.csv -k 2 --report r.html")
+    page, variances = Path("r.html").read_text("utf-8"), exact(frame)[0]
+    assert "data.csv" in page
+    assert f"{variances[0] / variances.sum():.1%}" in page
+
+
 def test_info(run, frame):
     fitted = run("fit data.csv -o m.npz --json").stdout
     assert run("info m.npz --json").stdout == fitted
@@ -159,6 +166,7 @@ def test_progress_is_for_terminals_or_on_request(run, frame):
         ("fit data.csv --scores link.csv", "it is an input"),
         ("fit data.csv -o data.csv", "it is an input"),
         ("fit data.csv -o s.csv --scores s.csv", "two outputs"),
+        ("fit data.csv -o new.npz --report r.pdf", "end its name with .html"),
         ("fit m.npz", "is a gpupca model"),
         ("transform data.csv m.npz -o s.csv", "not a gpupca model"),
         ("transform m.npz data.csv -o data.csv", "it is an input"),
