@@ -28,7 +28,7 @@ from gpupca.views.reader import Reader
 from gpupca.views.rows import RowView
 from gpupca.views.survey import survey
 
-_MOST_PASSES = 2000
+_MOST_PASSES = 1000
 
 
 class Step(NamedTuple):
@@ -105,7 +105,7 @@ class _Climb:
 
     def run(self) -> Model:
         attempts = (partial(self._attempt, step) for step in self._steps(self.request.wanted))
-        answer, step = first_to_succeed(attempts, "Ask for fewer components, allow more memory, or give a larger tol.")
+        answer, step = first_to_succeed(attempts, "Allow more memory, ask for fewer components, or give a larger tol.")
         seconds = perf_counter() - self.started
         report = Report(
             step.route.solver,
@@ -144,7 +144,10 @@ class _Climb:
             if self.iteration_is_slow and direct:
                 route = direct
         if route.solver in ("covariance_eigh", "gram"):
-            for rung in rungs:
+            # Near a square, the last components are too weak for float32, and its products would save little.
+            length, order = self.source.shape[route.axis], self.source.shape[1 - route.axis]
+            hopeless = wanted.share is None and wanted.count > 0.9 * order and length < 3 * order
+            for rung in rungs[-1:] if hopeless else rungs:
                 yield Step(route, rung, partial(covariance.solve, rung=rung, wanted=wanted))
         # Last come the two ways that square nothing, the planned or the quicker one first.
         exact = {other.solver: other for other in reversed((route, *others)) if other.solver in ("full", "krylov")}
@@ -157,5 +160,5 @@ class _Climb:
 
     def _limits(self, route: Route, direct: Route | None) -> Limits:
         """The iteration may take as long as the direct solver that waits behind it."""
-        steps = _MOST_PASSES if direct is None else int(route.passes * max(direct.seconds / route.seconds, 1.5))
+        steps = _MOST_PASSES if direct is None else int(route.passes * max(direct.seconds / route.seconds, 1))
         return Limits(route.block, route.capacity, min(steps, _MOST_PASSES), direct is not None, self.options.seed)

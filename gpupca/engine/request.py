@@ -28,6 +28,7 @@ class Request(NamedTuple):
     recipe: Recipe
     wanted: Wanted  # of the solver, which is spared the components that must be null
     components: int | None  # in the model; None where the data decides
+    rank: int  # the most that can be live
 
 
 def recipe_for(options: Options, dtype: np.dtype[Any], features: int) -> Recipe:
@@ -62,4 +63,4 @@ def request_for(options: Options, dtype: np.dtype[Any], size: Size, weighted: bo
             f"n_samples={samples} and n_features={size.features}. Ask for {most} or fewer."
         )
     wanted = Wanted(min(components or rank, rank), options.share, options.tolerance(dtype))
-    return Request(recipe_for(options, dtype, size.features), wanted, components)
+    return Request(recipe_for(options, dtype, size.features), wanted, components, rank)

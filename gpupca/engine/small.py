@@ -24,7 +24,7 @@ def fit_at_once(X: Array, options: Options) -> Model | None:
     if type(X) is not np.ndarray or X.ndim != 2 or X.dtype.kind not in "fiub" or options.solver != "auto":
         return None
     (n, d), started = X.shape, perf_counter()
-    most = min(2**15 if is_narrow(X.dtype) else 2**17, (options.memory or np.inf) / 32)
+    most = min(2**17 if is_narrow(X.dtype) else 2**19, (options.memory or np.inf) / 32)
     if not 0 < d < n or d > _MOST_FEATURES or X.size > most or X.itemsize > 8 or options.progress:
         return None
     if backends.choose(options.device, None, False) is not CPU:

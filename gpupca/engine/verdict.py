@@ -43,8 +43,9 @@ def judge(spectrum: Spectrum, moments: Moments, request: Request, find_axes: Axe
             raise PrecisionError(f"component {doubtful.argmax() + 1} is too small beside the first for its rounding")
         return level
 
+    leaves_some = len(deviations) < request.rank
     if coarse:
-        _check_shares(spectrum, request.wanted.share, len(spectrum.values) < min(moments.count - 1, len(magnitude)))
+        _check_shares(spectrum, request.wanted.share, leaves_some)
     clear = deviations > null_level(magnitude.max())  # The most lenient level first: axes may cost a pass.
     found = int(np.count_nonzero(deviations > rules.FLOOR * deviations[:1]))
     count = request.components or max(len(deviations), 1)
@@ -64,7 +65,7 @@ def judge(spectrum: Spectrum, moments: Moments, request: Request, find_axes: Axe
     padded = np.zeros(count)
     padded[:kept] = deviations[:kept]
     _finish_axes(axes, kept, moments.energy == 0)
-    return Answer(axes, padded, live, spectrum.rest / moments.freedom * (kept == count), float(error))
+    return Answer(axes, padded, live, spectrum.rest / moments.freedom * (kept == count and leaves_some), float(error))
 
 
 def _check_shares(spectrum: Spectrum, share: float | None, leaves_some: bool) -> None:

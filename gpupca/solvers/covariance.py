@@ -4,10 +4,11 @@ On blocks of rows the sum is the covariance matrix, and on blocks of columns it 
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
-from gpupca.backends.base import Array, Backend, Rung
-from gpupca.solvers import eigen
+from gpupca.backends.base import FLOAT64, Array, Backend, Rung
+from gpupca.solvers import eigen, weak
 from gpupca.solvers.rounding import Audit, Noise
 from gpupca.solvers.spectrum import Spectrum, Wanted
 from gpupca.views.base import View
@@ -15,7 +16,10 @@ from gpupca.views.reader import add_each
 
 
 def solve(view: View, rung: Rung, wanted: Wanted) -> Spectrum:
-    return eigen.leading(view.backend, *scatter(view, rung), wanted)
+    if rung != FLOAT64 or wanted.share is not None or wanted.count + 1 < view.order:
+        return eigen.leading(view.backend, *scatter(view, rung), wanted)
+    every = eigen.leading(view.backend, *scatter(view, rung), replace(wanted, count=view.order))
+    return weak.refined(view, every, wanted.tol, wanted.count).first(wanted.count)
 
 
 def scatter(view: View, rung: Rung) -> tuple[Array, Noise]:

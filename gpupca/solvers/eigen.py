@@ -52,7 +52,7 @@ def _pairs(backend: Backend, matrix: Array, total: float, wanted: Wanted) -> tup
     block = lanczos.block_size(wanted.count, order)
     step = 1e-3 + order**2 * max(2 * block / speeds.float64, 2 / speeds.memory) * 2
     affordable = int(0.3 * order**3 / speeds.eigh / step)
-    if wanted.share is None and affordable > 2 * lanczos.expected_steps(wanted.count, block):
+    if wanted.share is None and affordable > 1.5 * lanczos.expected_steps(wanted.count, block, wanted.tol / 100):
         operator = lanczos.Operator(partial(backend.matmul, matrix), order, total, total**0.5, F64)
         limits = lanczos.Limits(block, order, affordable, direct_waits=True)
         try:
@@ -67,7 +67,7 @@ def _pairs(backend: Backend, matrix: Array, total: float, wanted: Wanted) -> tup
 
 def _rest(backend: Backend, matrix: Array, total: float, eigenvalues: Array, vectors: Array) -> Array:
     """Norms of the eigenvalues left out, from traces of the deflated matrix's powers."""
-    first = total - float(eigenvalues.sum())
+    first = abs(total - float(eigenvalues.sum()))  # If it is all rounding, it must show as that, not as 0.
     if len(eigenvalues) == len(matrix) or not first > 0:
         return np.zeros(3)
     deflated = backend.matmul(vectors * -eigenvalues, vectors.T)

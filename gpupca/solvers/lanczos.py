@@ -26,7 +26,7 @@ class Operator(NamedTuple):
 class Limits(NamedTuple):
     block: int
     capacity: int  # basis vectors that memory allows
-    steps: int
+    steps: int  # that it should take; it is given twice as many
     direct_waits: bool = False  # give up as soon as `steps` look too few
     seed: int = 0
 
@@ -44,8 +44,9 @@ def block_size(count: int, order: int, sparse: bool = False) -> int:
     return min(16 if count <= (96 if sparse else 32) else 32, order)
 
 
-def expected_steps(count: int, block: int) -> float:
-    return 6 + 3 * count / block
+def expected_steps(count: int, block: int, tol: float) -> float:
+    """On a spectrum that falls as real data's do."""
+    return 1.5 - 0.7 * math.log10(tol) + 3.5 * count / block
 
 
 class Ritz(NamedTuple):
@@ -61,20 +62,23 @@ def leading(
     """Iterate until every wanted residual is small. In a stage, only the pairs near the top are wanted."""
     run = _Run(backend, operator, limits, stage)
     shortfalls = []
-    for step in range(1, limits.steps + 1):
+    for step in range(1, 2 * limits.steps + 1):
         ritz = run.advance()
         count, targets = _goal(ritz, operator, wanted, stage)
         if count <= len(targets):
             shortfalls.append(float((ritz.residuals[:count] / targets[:count]).max()))
             if not len(run.block) or (shortfalls[-1] <= 1 and step >= 3):
                 break
-            if limits.direct_waits and _steps_left(shortfalls, step, count / limits.block) > limits.steps:
+            if (
+                limits.direct_waits
+                and _steps_left(shortfalls, step, ritz.values, count, operator, limits) > limits.steps
+            ):
                 raise SlowConvergence("the iteration converges too slowly")
         elif not len(run.block):
             break
         run.make_room(ritz, count)
     else:
-        raise SlowConvergence(f"the iteration did not converge in {limits.steps} passes")
+        raise SlowConvergence(f"the iteration did not converge in {step} passes")
 
     count = min(count, len(ritz.values))
     if len(run.block) and _crowded(ritz.values[:count], targets, limits.block):
@@ -100,12 +104,17 @@ def _goal(ritz: Ritz, operator: Operator, wanted: Wanted, stage: Stage | None) -
     return count, FLOOR / 20 * max(stage.top, values[0] ** 0.5) * values**0.5 + 1e-300
 
 
-def _steps_left(shortfalls: list[float], step: int, blocks_wanted: float) -> float:
-    """A hopeful guess: convergence speeds up as it goes."""
-    if len(shortfalls) < 3 or step < 4 + 2 * blocks_wanted:
+def _steps_left(
+    shortfalls: list[float], step: int, values: Array, count: int, operator: Operator, limits: Limits
+) -> float:
+    """A hopeful guess, since convergence speeds up as it goes."""
+    blocks, unseen = count / limits.block, (operator.trace - values.sum()) / max(operator.order - len(values), 1)
+    if step < 2 + blocks:
         return 0
-    rate = math.log(shortfalls[-3] / shortfalls[-1]) / 2
-    return math.log(shortfalls[-1]) / max(2 * rate, 0.1)
+    if values[count - 1] < 5 * unseen:  # It lies in the noise, whose edge is at most 4 times its mean.
+        return 20 + 5 * blocks - step
+    rate = math.log(shortfalls[-3] / shortfalls[-1]) / 2 if len(shortfalls) >= 3 else math.inf
+    return math.log(shortfalls[-1]) / max(2 * rate, 0.5)
 
 
 def _crowded(values: Array, targets: Array, block: int) -> bool:
@@ -170,5 +179,5 @@ class _Run:
         nodes = [(ritz.values[count:], counts[count:])]
         nodes += [(values, self.basis.room * weights) for values, weights in self._dropped]
         norms = power_norms(*map(np.concatenate, zip(*nodes, strict=True)))
-        norms[0] = max(self.operator.trace - ritz.values[:count].sum(), 0)
+        norms[0] = abs(self.operator.trace - ritz.values[:count].sum())
         return np.minimum.accumulate(norms)

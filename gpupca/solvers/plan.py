@@ -23,10 +23,12 @@ class Layout(NamedTuple):
     on_disk: bool
     on_card: bool
     turn_bytes: int
+    remote: bool = False
 
     @classmethod
     def of(cls, s: Source) -> "Layout":
-        return cls(s.shape, s.dtype.itemsize, s.nonzeros, s.grain, s.on_disk, s.device is not None, s.turn_bytes)
+        on_card = s.device is not None
+        return cls(s.shape, s.dtype.itemsize, s.nonzeros, s.grain, s.on_disk, on_card, s.turn_bytes, s.remote)
 
     @property
     def values(self) -> int:
@@ -103,6 +105,8 @@ def reading_seconds(layout: Layout, axis: int, size: int, speeds: Speeds) -> flo
     again = max(min(layout.grain[axis], layout.shape[axis]) / size, 1)
     if layout.turn_bytes:
         again = 1
+    if layout.remote:  # Dask shuffles the chunks instead.
+        again = min(again, 3)
     rate = _DISK if layout.on_disk else 8 * speeds.memory
     return layout.bytes * (again / rate + (0 if layout.on_card else 1 / speeds.transfer))
 
@@ -145,20 +149,11 @@ def _products(job: Job, machine: Machine, axis: int) -> Route:
     long_enough = min(16 * order, max(_LARGE_BLOCK / order, min(3 * order, 8192)))
     best = max(machine.block_bytes / (4 if job.float32 else 8) / order, long_enough)
     needs = Needs(_common_bytes(job, axis), 24 * order**2, 24 * order, best)
-    arithmetic = (
-        2
-        * (speeds.symmetric if job.float32 else max(speeds.symmetric, 0.5))
-        * length
-        * order
-        * (order + 32)
-        / _flops(job, speeds)
-    )
-    share = (
-        0.7
-        if job.by_share
-        else min(0.3 + 2 * job.components / order, 1.2, 0.05 + 400 / order + 4 * job.components / order)
-    )
-    factorising = 2e-4 + order**2 * (40 / speeds.memory + share * order / speeds.eigh)
+    symmetric = speeds.symmetric if job.float32 else max(speeds.symmetric, 0.5)  # Tensor cores skip float64.
+    arithmetic = 2 * symmetric * length * order * (order + 100) / _flops(job, speeds)
+    kept = job.components / order
+    share = 0.7 if job.by_share else min(0.3 + 2 * kept, 1.2, 0.05 + 800 / order + 4 * kept)  # of a full eigh
+    factorising = 2e-4 + order**2 * (300 / speeds.memory + share * order / speeds.eigh)
     return _direct("covariance_eigh" if axis == ROWS else "gram", job, machine, axis, needs, arithmetic, factorising)
 
 
@@ -168,7 +163,9 @@ def _qr(job: Job, machine: Machine, axis: int) -> Route:
     needs = Needs(_common_bytes(job, axis) + 24 * order**2, 32 * order**2, 40 * order, best)
     rank = min(length, order)
     arithmetic = 6 * length * order * (rank + 100) / speeds.float64
-    factorising = (3e-4 if speeds.transfer == math.inf else 3e-3) + rank * order * (4 * rank / speeds.eigh + 1e-7)
+    factorising = (3e-4 if speeds.transfer == math.inf else 3e-3) + rank * order * (
+        4 * rank / speeds.eigh + 2000 / speeds.memory
+    )
     # SciPy's QR holds the interpreter's lock, so its own threads must do the sharing.
     return _direct("full", job, machine._replace(lanes=1), axis, needs, arithmetic, factorising)
 
@@ -178,11 +175,11 @@ def _krylov(job: Job, machine: Machine, axis: int) -> Route:
     length, order = layout.shape[axis], layout.shape[1 - axis]
     count = max(job.components // 16, 1) if job.by_share else job.components  # a guess: the iteration finds out
     block = block_size(count, order, layout.nonzeros is not None and not layout.on_disk)
-    passes = expected_steps(count, block) * (1 if layout.nonzeros is None else 1.3)
+    passes = expected_steps(count, block, 1e-4 if job.float32 else 1e-8) * (1 if layout.nonzeros is None else 1.5)
     if layout.nonzeros is None:
-        each = layout.values * (
-            4 * block / (0.8 * _flops(job, speeds)) + (1 if layout.itemsize >= 4 else 4) / speeds.memory
-        )
+        width = 4 if job.float32 else 8
+        moved = width if layout.itemsize == width else 2 * width  # bytes a value: a cast is one more sweep
+        each = layout.values * (4 * block / (0.8 * _flops(job, speeds)) + moved / speeds.memory)
         best = max(machine.block_bytes / 4 / order, 512)
     else:
         each = layout.values * 4 * (block * (1 if job.float32 else 2) + 16) / speeds.sparse

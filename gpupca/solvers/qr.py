@@ -5,10 +5,12 @@ from functools import partial, reduce
 
 import numpy as np
 
+from gpupca import backends
 from gpupca.backends.base import Array, Backend
 from gpupca.errors import PrecisionError
 from gpupca.solvers.eigen import check_orthonormal
-from gpupca.solvers.spectrum import Spectrum, Wanted, power_norms
+from gpupca.solvers.spectrum import Spectrum, Wanted
+from gpupca.sources import foreign
 from gpupca.sources.dtypes import F64
 from gpupca.views.base import View
 
@@ -21,7 +23,7 @@ def solve(view: View, wanted: Wanted) -> Spectrum:
 
 def root(view: View) -> Array:
     """A small matrix R with R.T @ R == A.T @ A."""
-    return view.finish_root(view.fold(F64, _triangulate, partial(join, view.backend), for_qr=True))
+    return view.finish_root(view.fold(F64, triangulate, merge, for_qr=True))
 
 
 def join(backend: Backend, upper: Array, lower: Array) -> Array:
@@ -29,7 +31,12 @@ def join(backend: Backend, upper: Array, lower: Array) -> Array:
     return backend.triangle(backend.xp.concatenate([upper, lower]))
 
 
-def _triangulate(backend: Backend, blocks: Iterator[Array]) -> Array:
+def merge(upper: Array, lower: Array) -> Array:
+    """Wherever the two are, which on a cluster is not where the solver runs."""
+    return join(backends.holding(foreign.card(upper)), upper, lower)
+
+
+def triangulate(backend: Backend, blocks: Iterator[Array]) -> Array:
     return reduce(partial(join, backend), blocks, backend.triangle(next(blocks)))
 
 
@@ -40,7 +47,6 @@ def singular_pairs(backend: Backend, root: Array, wanted: Wanted) -> Spectrum:
     variances = values**2
     if not abs(variances.sum() - total) <= 1e-9 * total:
         raise PrecisionError("the SVD returned values that do not add up to the total variance")
-    count = min(wanted.among(variances, total), len(values))
     check_orthonormal(backend, vectors)
-    errors = np.full(count, _BACKWARD_ERROR * total**0.5)
-    return Spectrum(values[:count], vectors[:, :count], errors, power_norms(variances[count:]))
+    errors = np.full(len(values), _BACKWARD_ERROR * total**0.5)
+    return Spectrum(values, vectors, errors, np.zeros(3)).first(wanted.among(variances, total))

@@ -30,6 +30,11 @@ class Spectrum:
     errors: Array  # estimates, in the terms of the promise, on the host
     rest: Array  # the 1-, 2- and 3-norm of the squared singular values that are left out
 
+    def first(self, count: int) -> "Spectrum":
+        """Of a spectrum that leaves none out."""
+        rest = power_norms(self.values[count:] ** 2)
+        return Spectrum(self.values[:count], self.vectors[:, :count], self.errors[:count], rest)
+
 
 def power_norms(values: Array, weights: Array = 1.0) -> Array:
     """The weighted 1-, 2- and 3-norm. Unlike the power sums, they cannot overflow."""

@@ -44,6 +44,10 @@ class View(ABC):
         """From the QR triangle of the blocks to a matrix with A's singular values and right vectors."""
 
     @abstractmethod
+    def lift(self, vectors: Array) -> Array:
+        """The matrix that takes the next fold's blocks `for_qr` to their rows of A @ vectors."""
+
+    @abstractmethod
     def apply(self, vectors: Array, dtype: np.dtype[Any]) -> Array:
         """A.T @ A @ vectors in one pass, after `measure`. Sparse blocks stay sparse."""
 

@@ -42,7 +42,7 @@ class ColumnView(View):
 
     def _unit(self) -> Array:
         """The direction in which a column's mean lies."""
-        roots = np.ones(self.order) if self.frame.roots is None else self.frame.roots
+        roots = np.ones(self.order) if self.frame.roots is None else self.frame.roots.values
         return self.backend.asarray(roots / self.count**0.5)
 
     def _centre(self, matrix: Array) -> Array:
@@ -53,7 +53,8 @@ class ColumnView(View):
         return matrix
 
     def _weigh(self, matrix: Array) -> Array:
-        return matrix if self.frame.roots is None else matrix * self.backend.asarray(self.frame.roots)[:, None]
+        roots = self.frame.roots
+        return matrix if roots is None else matrix * self.backend.asarray(roots.values)[:, None]
 
     def finish_scatter(self, products: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
         norms = products.diagonal() ** 0.5
@@ -66,6 +67,9 @@ class ColumnView(View):
 
     def finish_root(self, triangle: Array) -> Array:
         return self._centre(triangle.T).T
+
+    def lift(self, vectors: Array) -> Array:
+        return self._centre(vectors.copy())
 
     def apply(self, vectors: Array, dtype: np.dtype[Any]) -> Array:
         frame, factor = self.lean_frame()[0], self.moments.factor

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends.base import Array, Backend
+from gpupca.sources.base import PerRow
 from gpupca.sources.dtypes import F32, F64, is_narrow, is_whole
 from gpupca.sources.sparse import dense, is_sparse, with_values
 
@@ -46,7 +47,7 @@ class Frame:
     shift: Array | None = None  # per column, from `storable`
     factor: Array | None = None  # per column
     fill: Array | None = None  # per column, for NaN
-    roots: Array | None = None  # per row: the square root of its weight
+    roots: PerRow | None = None  # the square root of each row's weight
 
 
 class Preparer:
@@ -57,7 +58,7 @@ class Preparer:
         narrow = dtype != F64 and is_narrow(frame.stored) and frame.fill is None
         self.exact = F32 if narrow else F64  # holds the stored values, so the shift comes before any rounding
         self.shift, self.factor = self._put(frame.shift, self.exact), self._put(frame.factor, self.exact)
-        self.fill, self.roots = self._put(frame.fill, F64), self._put(frame.roots, dtype)
+        self.fill, self.roots = self._put(frame.fill, F64), frame.roots and frame.roots.on(backend, dtype)
         long = is_whole(frame.stored) and frame.stored.itemsize == 8
         self._long = long and (frame.shift is None or abs(frame.shift).max() > 2**50)
 

@@ -63,6 +63,12 @@ class RowView(View):
         self._record_squares((triangle[:, 1:] ** 2).sum(axis=0), F64)
         return self.moments.finish_root(self.backend, triangle[1:, 1:])
 
+    def lift(self, vectors: Array) -> Array:
+        moments, put = self.moments, self.backend.asarray
+        scaled = vectors if moments.factor is None else vectors * put(moments.factor)[:, None]
+        offset = moments.offset + (moments.shift - self._best_shift())
+        return self.backend.xp.concatenate([put(-offset[None]) @ scaled, scaled])
+
     def apply(self, vectors: Array, dtype: np.dtype[Any]) -> Array:
         frame, offset, _ = self.lean_frame()
         put, factor = self.backend.asarray, self.moments.factor
@@ -81,7 +87,7 @@ class RowView(View):
                 scores = backend.matmul(block, right)
                 scores -= centre  # Centring here, between the products, keeps the mean from being squared.
                 if preparer.roots is not None:
-                    scores *= preparer.roots[rows, None] ** 2
+                    scores *= preparer.roots[rows][:, None] ** 2
                 total += backend.matmul(transposed(block), scores)
                 mass += scores.sum(axis=0, dtype=F64)
             return total, mass

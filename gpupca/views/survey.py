@@ -6,9 +6,10 @@ from operator import add
 import numpy as np
 
 from gpupca.backends.base import Array, Backend
+from gpupca.sources.base import PerRow
 from gpupca.sources.dtypes import F64, is_whole
 from gpupca.sources.sparse import is_sparse, transposed, with_values
-from gpupca.views.frame import Frame, Preparer, storable
+from gpupca.views.frame import ALL, Frame, Preparer, storable
 from gpupca.views.reader import Reader, Tiles, add_each
 
 # A mean whose square is within this many variances can be left in the data and taken out of the products.
@@ -25,7 +26,7 @@ def survey(reader: Reader, weights: Array | None, missing: str) -> tuple[Frame, 
     if weights is None and not gaps:
         return Frame(stored), None
     mean = _present_mean(reader, weights, gaps)
-    roots = None if weights is None else np.sqrt(weights)
+    roots = None if weights is None else PerRow(np.sqrt(weights))
     return Frame(stored, storable(np, mean, stored), fill=mean if gaps else None, roots=roots), weights
 
 
@@ -43,26 +44,29 @@ def _column_sums(backend: Backend, block: Array, weights: Array | None) -> Array
 
 
 def _complete_rows(reader: Reader) -> Array:
-    n = reader.source.shape[0]
-
-    def count_gaps(backend: Backend, tiles: Tiles) -> Array:
-        gaps = backend.xp.zeros(n, bool)
+    def find_gaps(backend: Backend, tiles: Tiles) -> list[tuple[slice, Array]]:
+        """Only for the rows at hand, which on a cluster are few of all."""
+        found: list[tuple[slice, Array]] = []
         for rows, _, raw in tiles:
             absent = _like(raw, backend.xp.isnan(_values(raw)).astype(F64))
-            gaps[rows] |= _column_sums(backend, absent.T, None) > 0
-        return gaps
+            gaps = _column_sums(backend, absent.T, None) > 0
+            found.append((rows, gaps | found.pop()[1] if found and rows == ALL else gaps))
+        return found
 
-    return ~reader.backend.to_host(reader.fold(count_gaps, add))
+    complete = np.ones(reader.source.shape[0], bool)
+    for rows, gaps in reader.fold(find_gaps, add):
+        complete[rows] &= ~reader.backend.to_host(gaps)
+    return complete
 
 
 def _present_mean(reader: Reader, weights: Array | None, gaps: bool) -> Array:
     """Each column's weighted mean over the values that it has: 0 if it has none."""
-    n, d = reader.source.shape
+    (n, d), per_row = reader.source.shape, None if weights is None else PerRow(weights)
 
     def total(backend: Backend, tiles: Tiles) -> tuple[Array, ...]:
         xp = backend.xp
         sums, lost, seen = xp.zeros((3, d))
-        every = None if weights is None else backend.asarray(weights)
+        every = per_row and per_row.on(backend)
         for rows, columns, raw in tiles:
             values, weight = _values(raw).astype(F64), None if every is None else every[rows]
             if gaps:

@@ -34,11 +34,11 @@ def test_the_basis_grows_until_a_fraction_is_reached(device, share):
 
 
 def test_a_slow_iteration_hands_over_to_a_direct_solver():
-    X = np.random.default_rng(0).standard_normal((6000, 1500), np.float32)
-    decaying = X * np.arange(1, 1501, dtype=np.float32) ** -0.5
+    X = np.random.default_rng(0).standard_normal((30_000, 1000), np.float32)
+    decaying = X * np.arange(1, 1001, dtype=np.float32) ** -0.5
     assert PCA(3, device="cpu").fit(decaying).report_.solver == "krylov"
     report = PCA(3, device="cpu").fit(X).report_
-    assert report.solver == "covariance_eigh" and report.passes < 20
+    assert report.solver == "covariance_eigh" and report.passes < 8
 
 
 def test_a_few_pairs_of_a_large_covariance_are_found_by_iteration(monkeypatch):

@@ -133,3 +133,13 @@ def test_a_fit_repeats_to_the_bit(device, solver):
     X = known(600, np.linspace(3, 1, 50), 200).astype(np.float32)
     first, second = (PCA(5, svd_solver=solver, device=device).fit(X) for _ in range(2))
     assert np.array_equal(first.components_, second.components_)
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("options", [{}, {"scale": True}, {"center": False}])
+def test_a_few_null_or_faint_directions_cost_one_thin_pass(device, transpose, options):
+    X = known(3000, [*np.linspace(3, 1, 76), 1e-7, 1e-10], 80) + 4 * ("center" not in options)
+    X = X.T if transpose else X
+    pca = PCA(svd_solver="gram" if transpose else "covariance_eigh", device=device, **options).fit(X)
+    assert pca.report_.solver != "full"
+    assert_promise(pca, X, **options)
