@@ -61,7 +61,9 @@ class Digest:
             return first_to_succeed((partial(attempt, solver) for solver in solvers), "Fit the rows in one call.")
 
 
-def absorb(before: Digest | None, chunk: Source, weights: Array | None, options: Options) -> Digest | None:
+def absorb(
+    before: Digest | None, chunk: Source, weights: Array | None, options: Options, merges: bool = False
+) -> Digest | None:
     """The digest with one more chunk in it, by the cheapest arithmetic that is safe for that chunk."""
     (n, d), asked = chunk.shape, options.n_components
     dtype, past = (before.dtype, before.summary) if before else (chunk.dtype, None)
@@ -80,7 +82,7 @@ def absorb(before: Digest | None, chunk: Source, weights: Array | None, options:
         view = RowView(reader, Recipe(chunk.dtype, scale=scale), frame, size.count)
 
         def attempt(rung: Rung | None) -> Digest:
-            summary = running.by_products(view, rung, wanted, past) if rung else running.by_qr(view)
+            summary = running.by_products(view, rung, wanted, past, merges) if rung else running.by_qr(view)
             return Digest(summary, size.rows, dtype, rung or FLOAT64, plan.backend.name)
 
         rungs = [] if options.solver == "full" else usable_rungs(plan, frame, options)

@@ -46,6 +46,7 @@ class Accumulator:
 
     options: Options
     keeps_rows: bool = False
+    merges: bool = False  # whether it may be merged, for which it spends less of the error budget
     rows: int = 0
     features: int = 0
     names: tuple[str, ...] | None = None
@@ -149,7 +150,7 @@ class Accumulator:
         batch = self._batch_rows(chunk)
         try:
             if n >= batch and not self.keeps_rows:
-                digest = absorb(self.digest, chunk, weights, self._inner_options())
+                digest = absorb(self.digest, chunk, weights, self._inner_options(), self.merges)
                 return replace(self, rows=self.rows + n, digest=digest)
             for span in Cut(ROWS, batch).spans(n):
                 state = state._hold(Window(chunk, span), None if weights is None else weights[span])
@@ -176,7 +177,7 @@ class Accumulator:
     def _flush(self) -> "Accumulator":
         (source, weights), state = self._batch(), replace(self, pending=(), pending_rows=0)
         if not self.keeps_rows:
-            return replace(state, digest=absorb(self.digest, source, weights, self._inner_options()))
+            return replace(state, digest=absorb(self.digest, source, weights, self._inner_options(), self.merges))
         spool, held = self.spool, self.kept_bytes + Layout.of(source).bytes
         if held > self.memory / 4:
             spool = spool or Spool()

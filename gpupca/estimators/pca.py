@@ -176,7 +176,7 @@ class PCA(FittedPCA):
     def _add(self, X: Any, weights: Any) -> Self:
         options, before = self._options(self.n_components), self._fitted.rows if self._fitted else None
         if before is None:
-            rows = Accumulator(options).add(X, weights)
+            rows = Accumulator(options, merges=True).add(X, weights)
         else:
             X = self._named(X, before.names)
             _check_width(self, X, before.features)
@@ -235,13 +235,13 @@ class IncrementalPCA(PCA):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit X, (n, d), and forget any earlier fit. `partial_fit` can then add to it."""
-        rows = Accumulator(self._options(self.n_components)).add(X, sample_weight)
+        rows = Accumulator(self._options(self.n_components), merges=True).add(X, sample_weight)
         self._fitted = Fitted(fitting.solve(rows), rows)
         return self
 
     def _fit_transform(self, X: Any, weights: Any) -> Any:
         once = isinstance(X, Iterator)
-        rows = Accumulator(self._options(self.n_components), keeps_rows=once).add(X, weights)
+        rows = Accumulator(self._options(self.n_components), keeps_rows=once, merges=True).add(X, weights)
         fitted = Fitted(fitting.solve(rows), rows)
         scores = engine.transform(fitted.model, rows.source()[0] if once else X, rows.options)
         self._fitted = fitted

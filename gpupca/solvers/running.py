@@ -52,8 +52,11 @@ class Summary:
         return Moments(recipe, self.count, self.origin + self.offset, np.zeros_like(squares), squares)
 
 
-def by_products(view: View, rung: Rung, wanted: Wanted, before: Summary | None) -> Summary:
-    """A chunk's summary from its cross-products, or PrecisionError if they are too coarse."""
+def by_products(view: View, rung: Rung, wanted: Wanted, before: Summary | None, merges: bool = False) -> Summary:
+    """A chunk's summary from its cross-products, or PrecisionError if they are too coarse.
+
+    `merges` says that the stream may yet be merged with others, which have spent error budgets of their own.
+    """
     backend = view.backend
     matrix, noise = covariance.scatter(view, rung)
     error = largest_scaled_error(backend, matrix, noise)
@@ -63,7 +66,9 @@ def by_products(view: View, rung: Rung, wanted: Wanted, before: Summary | None) 
         needed = (absolute + (before.absolute if before else 0)) / wanted.tol
         least = before.least if before else 0.0
         if least < needed:
-            least = _least_wanted(summary.scatter + (before.scatter if before else 0), wanted)
+            scatter = summary.scatter + (before.scatter if before else 0)
+            counted = merges and wanted.share is None  # The bound for a share adds up as it is.
+            least = _mean_from(backend, scatter, wanted.count) if counted else _least_wanted(scatter, wanted)
         if least >= needed:
             return replace(summary, absolute=absolute, least=least)
     if not _exceeds(backend, matrix, noise.norms, 2 * error / wanted.tol):
@@ -91,6 +96,15 @@ def _least_wanted(scatter: Array, wanted: Wanted) -> float:
     for _ in range(2):
         basis = np.linalg.qr(scatter @ basis)[0]
     return float(np.linalg.eigvalsh(basis.T @ scatter @ basis)[0])
+
+
+def _mean_from(backend: Backend, scatter: Array, count: int) -> float:
+    """The mean of the eigenvalues from the last wanted one down: a lower bound on it that adds up over streams.
+
+    The eigenvalue itself does not, since each stream's may lie in another direction.
+    """
+    above = float(backend.eigh(backend.asarray(scatter), count)[0][:-1].sum())
+    return (float(scatter.trace()) * (1 - 2.0**-45) - above) / (len(scatter) - count + 1)
 
 
 def _exceeds(backend: Backend, matrix: Array, norms: Array, bound: float) -> bool:
