@@ -1,9 +1,10 @@
 """Fit any input."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from gpupca.engine.inputs import open_matrix, row_weights
+from gpupca.engine.inputs import bare, open_matrix, row_weights
 from gpupca.engine.ladder import fit_source
 from gpupca.engine.mapping import transform
 from gpupca.engine.options import Options
@@ -17,9 +18,10 @@ from gpupca.sources.base import Source, Stream
 
 
 def fit(data: Any, options: Options, weights: Any = None) -> Model:
-    if weights is None and (small := fit_at_once(data, options)):
-        return _chosen(small, options)
     matrix = open_matrix(data)
+    if weights is None and (small := fit_at_once(bare(matrix), options)):
+        names = matrix.feature_names
+        return _chosen(small if names is None else replace(small, feature_names=tuple(names)), options)
     if isinstance(matrix, Stream):
         return solve(Accumulator(options).add(matrix, weights))
     return _chosen(fit_source(matrix, options, row_weights(weights, matrix.shape[0])), options)

@@ -9,6 +9,7 @@ from gpupca import backends, engine
 from gpupca.backends.base import Array
 from gpupca.backends.cpu import CPU
 from gpupca.engine import Options
+from gpupca.engine.inputs import bare
 from gpupca.errors import BadValue
 from gpupca.model import rules
 from gpupca.solvers.eigen import check_orthonormal
@@ -35,12 +36,6 @@ def on_host(source: Source, allow_nan: bool = False) -> Array:
     if place := first_bad_value(CPU, matrix, allow_nan):
         raise BadValue(place[2], place[0], place[1])
     return matrix
-
-
-def bare(source: Source) -> Source | Array:
-    """A NumPy array as itself, since the engine has a quicker way for a small one."""
-    array = getattr(source, "array", None)
-    return array if type(array) is np.ndarray else source
 
 
 def without_gaps(source: Source, options: Options, weights: Array | None) -> Decomposition:

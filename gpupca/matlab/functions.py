@@ -10,9 +10,9 @@ from gpupca import engine
 from gpupca.backends.base import Array
 from gpupca.backends.cpu import CPU
 from gpupca.engine import Options
-from gpupca.engine.inputs import open_source
+from gpupca.engine.inputs import bare, open_source
 from gpupca.errors import BadValue
-from gpupca.matlab.decomposition import Decomposition, bare, eigenpairs, on_host, with_gaps, without_gaps
+from gpupca.matlab.decomposition import Decomposition, eigenpairs, on_host, with_gaps, without_gaps
 from gpupca.model import rules
 from gpupca.model.output import require_square, typed, typed_matrix
 from gpupca.sources.dtypes import F64, default_tol, result_dtype

@@ -24,13 +24,15 @@ def newpca(X: Any, *, device: str = "auto", memory: int | str | None = None) -> 
     """Samples are the columns of X, (d, n). Each loses its own mean, and the features are not centred."""
     source = open_source(X)
     d, n = source.shape
-    if d < 2:
-        raise ValueError(f"X has {d} row(s), but each column is a sample and must have 2 values or more. Pass X.T.")
+    if min(d, n) < 2:
+        raise ValueError(f"X has shape {d, n}, but each column is a sample: give 2 or more, of 2 values or more.")
     require_square(d, 6, "Samples are the columns of X: should it be X.T?")
     stored = on_host(source)
     patches = np.empty_like(stored, result_dtype(source.dtype))
-    np.subtract(stored, stored.mean(axis=0, dtype=F64), out=patches, casting="same_kind")
-    patches -= patches.mean(axis=0)  # A large mean leaves its rounding behind.
+    means = stored.mean(axis=0, dtype=F64)
+    np.subtract(stored, means, out=patches, casting="same_kind")
+    if abs(means).max() > 100 * abs(patches[0]).mean():  # A large mean leaves its rounding behind.
+        patches -= patches.mean(axis=0)
     # The last component is known to be null, so no arithmetic is spent on finding that out.
     options = engine.Options(min(d - 1, n), center=False, device=device, memory=memory)
     model = engine.fit(patches.T, options)

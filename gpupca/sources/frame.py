@@ -107,7 +107,7 @@ def _from_polars(frame: Any) -> Source:
 def _polars_column(series: Any) -> Column:
     polars, kind = sys.modules["polars"], series.dtype
     if not (kind.is_numeric() or kind == polars.Boolean):
-        return _parsed(series.name, kind, np.fromiter(series, object, len(series)))
+        return _parsed(series.name, kind, np.fromiter(series.to_list(), object, len(series)))
     gaps = series.has_nulls()
     if kind.is_decimal() or "128" in str(kind) or (gaps and not kind.is_float()):
         return Column(F64, lambda rows: _slice(series, rows).cast(polars.Float64).to_numpy())

@@ -86,7 +86,7 @@ def test_a_frame_is_not_copied(apart, convert):
         (pd.Categorical(["red", "blue"] * 20), "row 0 is 'red'"),
         (pd.date_range("2020-01-01", periods=40), "row 0 is"),
         (pd.to_timedelta(range(40), "s"), "row 0 is"),
-        ([[1.0, 2.0]] * 40, "row 0 is"),
+        ([[1.0, 2.0]] * 40, r"row 0 is \S*\[1.*2.*\]"),
     ],
 )
 def test_a_column_that_is_not_numbers_is_named(column, shown, convert):
