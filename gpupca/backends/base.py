@@ -105,7 +105,7 @@ class Backend(Protocol):
         """`shift`, and the float64 column sums of its result."""
 
     def squares(self, block: Array) -> Array:
-        """Float64 column sums of squares of a dense block, rounded no more than a few hundred terms are."""
+        """Float64 column sums of squares of a dense block, rounded no more than a few dozen terms are."""
 
     def cross(self, block: Array, rung: Rung) -> Array:
         """A new, full `block.T @ block`, as float32 or float64, from a dense C- or Fortran-ordered block."""

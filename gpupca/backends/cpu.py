@@ -12,8 +12,9 @@ from gpupca.backends.base import FLOAT32, FLOAT64, Array, Backend, Blocks, Feed,
 from gpupca.backends.memory import recently_free
 from gpupca.backends.threads import BLAS, IN_LANE, in_lanes, threads_for
 
-_RUN = 256  # terms that a float32 sum takes before it moves to float64
+_RUN, _SHORT_RUN = 256, 32  # terms that a float32 sum takes before it moves to float64
 _SHARED_PRODUCT = 5e7  # multiplications that repay threads
+_UNPACKED = 10**6  # multiplications up to which OpenBLAS takes its small-matrix kernels
 
 
 class Cpu:
@@ -83,7 +84,7 @@ class Cpu:
         return out, _by_runs(lambda runs: np.ones(runs.shape[1], dtype) @ runs, out, _RUN)
 
     def squares(self, block: Array) -> Array:
-        return _by_runs(lambda runs: np.einsum("rij,rij->rj", runs, runs), block, _RUN)
+        return _by_runs(lambda runs: np.einsum("rij,rij->rj", runs, runs), block, _SHORT_RUN)
 
     def cross(self, block: Array, rung: Rung) -> Array:
         rows, order = block.shape
@@ -94,9 +95,12 @@ class Cpu:
             return block.T @ block
 
     def matmul(self, a: Array, b: Array) -> Array:
-        if IN_LANE.get() or hasattr(a, "nnz") or a.size * b.shape[-1] < _SHARED_PRODUCT:
+        if hasattr(a, "nnz") or a.size * b.shape[-1] <= _UNPACKED:
             return a @ b
-        return _shared_product(a, b, self.lanes())
+        if not IN_LANE.get() and a.size * b.shape[-1] >= _SHARED_PRODUCT:
+            return _shared_product(a, b, self.lanes())
+        stacks = 32 * b.size <= _UNPACKED and a.flags.c_contiguous and b.flags.c_contiguous and BLAS.has_small_kernels
+        return _product_by_runs(a, b) if stacks else a @ b
 
     def eigh(self, matrix: Array, count: int, enough: float = np.inf) -> tuple[Array, Array]:
         return lapack.eigh(matrix, count, enough)
@@ -131,11 +135,20 @@ def _shared_product(a: Array, b: Array, lanes: int) -> Array:
     return out
 
 
+def _product_by_runs(a: Array, b: Array) -> Array:
+    """`a @ b` as a stack of products small enough to go unpacked."""
+    (rows, inner), run = a.shape, _UNPACKED // b.size // 6 * 6
+    out, whole = np.empty((rows, b.shape[1]), a.dtype), rows - rows % run
+    np.matmul(a[:whole].reshape(-1, run, inner), b, out=out[:whole].reshape(-1, run, b.shape[1]))
+    np.matmul(a[whole:], b, out=out[whole:])
+    return out
+
+
 def _cross_by_strips(block: Array) -> Array:
     """The lower triangle from stacks of products small enough to go unpacked: up to twice as fast as SYRK."""
     rows, order = block.shape
     width = min(32, -(-order // 2))
-    run = min(1 << (10**6 // (width * order)).bit_length() - 1, 512, 2**17 // (order * block.itemsize))
+    run = min(1 << (_UNPACKED // (width * order)).bit_length() - 1, 512, 2**17 // (order * block.itemsize))
     runs, rest = block[: rows - rows % run].reshape(-1, run, order), block[rows - rows % run :]
     lower = np.zeros((order, order), block.dtype)
     for start in range(0, order, width):

@@ -22,7 +22,6 @@ from gpupca.engine.progress import progress_bar
 from gpupca.engine.streams import chunks
 from gpupca.errors import BadValue
 from gpupca.model import Model
-from gpupca.solvers.plan import Layout
 from gpupca.sources import foreign
 from gpupca.sources.array import check_matrix
 from gpupca.sources.base import ROWS, Cut, Source, Stream, Window
@@ -77,10 +76,11 @@ def in_order(kind: type[Kernel], model: Model, data: Any, options: Options) -> I
         yield from lazy.in_order(_lazily(kind, model, array, options), options)
         return
     most = max(int(min(AMPLE / 2, options.memory or AMPLE) / 4 / (8 * width)), 1)
-    total = None if isinstance(matrix, Stream) else Layout.of(matrix).bytes
-    with progress_bar(options, "transform", total) as progress:
+    with progress_bar(options, "transform", None) as progress:
         for chunk in chunks(matrix, model.feature_names if kind.takes_features else None):
             _check_columns(kind, model, chunk)
+            if progress:
+                progress.expect(matrix, chunk)
             for span in Cut(ROWS, most).spans(chunk.shape[0]):
                 window = Window(chunk, span)
                 piece = np.empty((window.shape[0], width), output_dtype(model, chunk.dtype))

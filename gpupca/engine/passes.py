@@ -167,7 +167,7 @@ class Pass:
 def _witness(backend: Backend, raw: Array, piece: Array, drops: bool) -> Array:
     """A number that is finite unless something is wrong. It stays on the device, so that the loop never waits."""
     if not drops:
-        return piece.sum()
+        return (piece if is_sparse(raw) or piece.size <= 2 * raw.size or raw.dtype != piece.dtype else raw).sum()
     xp = backend.xp
     return xp.where(xp.isinf(raw.data if is_sparse(raw) else raw).any() | xp.isinf(piece).any(), np.inf, 0.0)
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from gpupca.engine.options import Options
 from gpupca.solvers.plan import Layout
-from gpupca.sources.base import Cut, Source
+from gpupca.sources.base import Cut, Source, Stream
 
 
 class Progress:
@@ -25,6 +25,12 @@ class Progress:
             if bar.total is not None and bar.n + count > bar.total * (1 + 1e-9):
                 bar.total += pass_bytes
             bar.update(count if bar.total is None else min(count, bar.total - bar.n))
+
+    def expect(self, matrix: Source | Stream, chunk: Source) -> None:
+        """A stream's size in bytes can be told from its first chunk, if its number of rows is known."""
+        rows = matrix.rows if isinstance(matrix, Stream) else matrix.shape[0]
+        if self.bar.total is None and rows and chunk.shape[0]:
+            self.bar.total = Layout.of(chunk).bytes * rows / chunk.shape[0]
 
     def cut(self, source: Source, cut: Cut) -> Cut:
         whole = Layout.of(source).bytes

@@ -31,7 +31,7 @@ _MOST_PENDING = 4096
 
 def chunks(matrix: Source | Stream, features: Any = None) -> Iterator[Source]:
     """A stream's chunks, or a source as one chunk."""
-    for chunk in matrix if isinstance(matrix, Stream) else [matrix]:
+    for chunk in matrix.for_pass() if isinstance(matrix, Stream) else [matrix]:
         if not (isinstance(chunk, (list, np.ndarray)) and np.shape(chunk[:1]) == (0,)):  # a bare empty batch
             yield open_source(chunk, features)
 
@@ -71,6 +71,7 @@ class Accumulator:
                 state = state._meet(chunk, chunk.feature_names or matrix.feature_names)
                 state = state._add(chunk, None if weights is None else weights[done : done + n])
                 if progress:
+                    progress.expect(matrix, chunk)
                     progress.advance(Layout.of(chunk).bytes)
         row_weights(weights, state.rows - self.rows)
         seconds = self.seconds + perf_counter() - started

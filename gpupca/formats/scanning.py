@@ -81,6 +81,8 @@ class Scan:
         else:
             whole = Chunks(lambda: (chunk for matrix in matrices for chunk in chunks_of(matrix)))
         whole.feature_names = names
+        if isinstance(whole, Chunks) and self._counted:
+            whole.rows = self.shape[0]
         return whole
 
     @property

@@ -36,6 +36,17 @@ class Chunks(Stream):
     def __iter__(self) -> Iterator[Array]:
         return self.start()
 
+    def for_pass(self) -> Iterator[Array]:
+        """Decode the next chunks while this one is worked on."""
+        chunks, pool = self.start(), ThreadPoolExecutor(1, thread_name_prefix="gpupca")
+        try:
+            ahead = deque(pool.submit(next, chunks, None) for _ in range(2))
+            while (chunk := ahead.popleft().result()) is not None:
+                ahead.append(pool.submit(next, chunks, None))
+                yield chunk
+        finally:
+            pool.shutdown(cancel_futures=True)
+
 
 class Transposed(Source):
     def __init__(self, source: Source) -> None:

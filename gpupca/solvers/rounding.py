@@ -30,25 +30,19 @@ class Noise(NamedTuple):
 
 
 class Audit:
-    """Checks the diagonal of a few products against float64."""
+    """Checks the diagonal of a few products against sums that are rounded far less."""
 
     def __init__(self, rung: Rung, error: Array = 0.0, exact: Array = 0.0) -> None:
         self.rung, self.error, self.exact = rung, error, exact
         self._seen = 0
 
     def watch(self, backend: Backend, block: Array, product: Array) -> None:
-        self._seen += 1
-        if (
-            self.rung.error and self.rung.dtype.itemsize == 4
-        ):  # It rounds its inputs, and one outlying row can carry the whole error.
+        # Where a rung rounds its inputs, one outlying row can carry the whole error.
+        rounds_inputs = self.rung.error and self.rung.dtype.itemsize == 4
+        if rounds_inputs or (self.rung != FLOAT64 and self._seen % _AUDIT_EVERY == 0):
             exact = backend.squares(block)
-        elif self.rung != FLOAT64 and self._seen % _AUDIT_EVERY == 1:
-            step = max(backend.block_bytes // (8 * block.shape[1]), 64)
-            pieces = (block[at : at + step].astype(FLOAT64.dtype) for at in range(0, len(block), step))
-            exact = sum(map(backend.squares, pieces))
-        else:
-            return
-        self.error, self.exact = self.error + (product.diagonal() - exact), self.exact + exact
+            self.error, self.exact = self.error + (product.diagonal() - exact), self.exact + exact
+        self._seen += 1
 
     def __add__(self, other: "Audit") -> "Audit":
         return Audit(self.rung, self.error + other.error, self.exact + other.exact)

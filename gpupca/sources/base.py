@@ -110,12 +110,17 @@ class Window(Source):
 
 
 class Stream:
-    """Chunks of rows, dense or sparse, that come in order. Their number is not known beforehand."""
+    """Chunks of rows, dense or sparse, that come in order."""
 
     feature_names: Sequence[str] | None = None
+    rows: int | None = None  # where a file says how many it has
 
     def __init__(self, chunks: Iterable[Any]) -> None:
         self.chunks = chunks
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.chunks)
+
+    def for_pass(self) -> Iterator[Any]:
+        """A user's iterator may refill one array, or be tied to its thread, so it is never run ahead."""
+        return iter(self)

@@ -4,6 +4,7 @@ They are read, not mapped: mapped pages would count as the process's memory, and
 """
 
 import math
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -18,6 +19,8 @@ from gpupca.files import PathLike, atomic
 from gpupca.sources.array import DISK_RUN, check_matrix, contiguous_grain
 from gpupca.sources.base import Source
 from gpupca.sources.dtypes import check_real
+
+_READ_AHEAD = 2**12  # bytes; the system reads shorter runs ahead by itself
 
 
 class BytesSource(Source):
@@ -43,6 +46,9 @@ class BytesSource(Source):
             for line, run in enumerate(runs.view(np.uint8), lines.start):
                 file.seek(self.offset + (line * length + part.start) * self.dtype.itemsize)
                 self._fill(run, file)
+                if hasattr(os, "posix_fadvise") and len(run) >= _READ_AHEAD:
+                    # The next block follows on: have the disk fetch it while this one is multiplied.
+                    os.posix_fadvise(file.fileno(), file.tell(), len(run), os.POSIX_FADV_WILLNEED)
         return block.T if self.fortran else block
 
     def _fill(self, run: Array, file: Any) -> None:
