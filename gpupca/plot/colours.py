@@ -1,6 +1,7 @@
 """From a label of any number of rows and distinct values to a few colours, or to a scale."""
 
 import math
+import re
 from collections import Counter
 from typing import Any
 
@@ -38,6 +39,11 @@ def _numbers(values: Any) -> Array:
 
     numbers = np.asarray(pd.to_numeric(values, errors="coerce"), np.float64)
     return np.where(np.isfinite(numbers), numbers, np.nan)
+
+
+def _natural(key: object) -> str:
+    """Sorts "day 2" before "day 10"."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(key).lower())
 
 
 class Tally:
@@ -113,7 +119,7 @@ class Groups:
     def __init__(self, tally: Tally, title: object) -> None:
         self.title, self._tally = title, tally
         keys = [key for key, _ in tally.counts.most_common(len(_TWENTY))]
-        order = np.argsort(_numbers(np.array(keys, object)) if tally.numeric else [str(key).lower() for key in keys])
+        order = np.argsort(_numbers(np.array(keys, object)) if tally.numeric else [_natural(key) for key in keys])
         self._codes = {keys[at]: code for code, at in enumerate(order)}
         self._palette = np.vstack([_TWENTY[: len(keys)], _OTHER, _MISSING])
 

@@ -24,6 +24,8 @@ def prepared(ax: Axes | None) -> Axes:
 def shown(text: object, most: int = 32) -> str:
     """On one line, with no character that XML forbids. A long one loses its middle, since names differ at the ends."""
     line = " ".join(str(text).split())
+    if any(unicodedata.east_asian_width(c) in ("W", "F") for c in line[:most]):
+        most //= 2  # These letters take twice the room.
     if len(line) > most:
         line = f"{line[: most - 1 - most // 3]}…{line[-(most // 3) :]}"
     return "".join("\ufffd" if unicodedata.category(c) in ("Cc", "Cs") or c in "\ufffe\uffff" else c for c in line)

@@ -103,7 +103,7 @@ def test_row_order_hides_no_group(ax):
     [
         ([10, 2, 1.0], ["1", "2", "10"]),
         (np.array(["10", "2", "NA"]), ["2", "10", "NA"]),
-        (["b", None, "A", ""], ["A", "b", "no label"]),
+        (["B10", None, "b2", ""], ["b2", "B10", "no label"]),
         (np.array([True, False]), ["False", "True"]),
         (np.arange(30), [*map(str, range(20)), "10 other labels"]),
         (np.array([np.nan]), ["no label"]),

@@ -1,5 +1,7 @@
 import html
 import re
+import subprocess
+import sys
 import tracemalloc
 from html.parser import HTMLParser
 
@@ -86,6 +88,12 @@ def test_users_text_stays_text(report):
     assert page.rows[4][:2] == ["8", "<u>7"]
 
 
+@pytest.mark.filterwarnings("error")  # Matplotlib warns when text leaves no room for the axes.
+def test_long_names_leave_room_for_the_figures(report):
+    page = report(pd.DataFrame(normal(20), columns=["遺" * 300, "W" * 300 + "1", "W" * 300 + "2"]))
+    assert {text[-2:] for text in page.drawn if "…" in text} == {"遺遺", "W1", "W2"}
+
+
 def test_the_farthest_rows_are_named_across_blocks(report, tmp_path, device):
     X = normal(140_000).astype(np.float32)
     X[135_000, 2], X[40_000, 0] = 40, 60
@@ -141,3 +149,15 @@ def test_flat_rows_are_images_only_if_they_look_it(tmp_path, blur, shape):
     spectra = noise.reshape(300, -1).cumsum(axis=1)
     np.save(path := tmp_path / "x.npy", gaussian_filter(noise, blur).reshape(300, -1) if blur else spectra)
     assert image_shape(engine.fit(path, engine.Options(4)), scan(path)) == shape
+
+
+def test_the_command_needs_no_window_system_or_scikit_learn(tmp_path):
+    np.save(tmp_path / "x.npy", hald())
+    code = """
+import sys
+from gpupca.cli import main
+main("fit x.npy --report x.html".split(), standalone_mode=False)
+assert not {"sklearn", "matplotlib.pyplot"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
+    assert "2 components hold 97.9%" in Page((tmp_path / "x.html").read_text("utf-8")).words
