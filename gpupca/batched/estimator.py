@@ -127,18 +127,22 @@ class BatchedPCA:
         """
         return self._fit(open_batch(X), sample_weight)
 
-    def transform(self, X: Any) -> Any:
-        """Each member's scores under its own model: (..., rows, k), or (..., rows, d) with ZCA; a list for a list."""
-        return mapping.transform(self._require_fit(), open_batch(X), self._options())
+    def transform(self, X: Any, out: Any = None) -> Any:
+        """Each member's scores under its own model: (..., rows, k), or (..., rows, d) with ZCA; a list for a list.
+
+        Given `out`, an array or a .npy path, it fills and returns that.
+        """
+        return mapping.transform(self._require_fit(), open_batch(X), self._options(), out)
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """`fit`, then `transform`. A row of no weight may hold NaN, and then so do its scores."""
         batch = open_batch(X)
-        return mapping.transform(self._fit(batch, sample_weight)._require_fit(), batch, self._options(), sample_weight)
+        fit = self._fit(batch, sample_weight)._require_fit()
+        return mapping.transform(fit, batch, self._options(), weights=sample_weight)
 
-    def inverse_transform(self, X: Any) -> Any:
+    def inverse_transform(self, X: Any, out: Any = None) -> Any:
         """Rows in the data's units, (..., rows, d), from scores. Whitening is undone."""
-        return mapping.inverse_transform(self._require_fit(), open_batch(X), self._options())
+        return mapping.inverse_transform(self._require_fit(), open_batch(X), self._options(), out)
 
     def save(self, path: PathLike) -> None:
         """Write the models and their parameters to a .npz file, with no pickle, for `gpupca.load`."""

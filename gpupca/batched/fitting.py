@@ -12,9 +12,9 @@ from gpupca import engine
 from gpupca.backends.base import FLOAT64, Array, Backend, Feed
 from gpupca.backends.cpu import CPU
 from gpupca.backends.stacks import stacks_on
-from gpupca.batched import ladder
+from gpupca.batched import jacobi, ladder
 from gpupca.batched.chunk import Chunk
-from gpupca.batched.inputs import Batch, Group, Member, open_weights
+from gpupca.batched.inputs import Batch, Group, Member, as_index, open_weights
 from gpupca.batched.model import ALONE, PRODUCTS, SVD, BatchModel, Members
 from gpupca.batched.planning import Plan, choose_backend, fit_seconds, make_plan, stored_bytes
 from gpupca.engine import Options
@@ -95,8 +95,7 @@ class _Results:
             return Members.zeros(self.batch.home.xp, self.batch.size, k, self.batch.columns, self.scaled)
 
     def add(self, places: Array, part: Members) -> None:
-        home = self.batch.home
-        places = slice(places.start, places.stop) if isinstance(places, range) else places
+        home, places = self.batch.home, as_index(places)
         if self._whole is not None:
             return self._whole.store(home, places, part)
         part = part.narrowed(int(part.components.max()))
@@ -149,7 +148,8 @@ class _Job:
         held = 8 * (
             6 * order**2 + 6 * k * d + 16 * (d + k) + 4 * n * (weights is not None or group.lengths is not None)
         )
-        best = 2 * self.backend.block_bytes / (8 * max(order**2, k * d))
+        # Jacobi's many sweeps want a chunk that stays in cache; the other solvers want long calls.
+        best = self.backend.block_bytes / (16 if order <= jacobi.LARGEST_ORDER else 4) / max(order**2, k * d)
         return make_plan(self.backend, options, self.batch, group, n, 48 * n * (d + 1), held, best)
 
     def _side_by_side(self, group: Group, weights: Group | None, plan: Plan) -> Any:

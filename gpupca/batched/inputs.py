@@ -11,7 +11,6 @@ import numpy as np
 
 from gpupca import backends
 from gpupca.backends.base import Array, Backend
-from gpupca.backends.cpu import CPU
 from gpupca.engine.inputs import open_source
 from gpupca.sources import foreign
 from gpupca.sources.base import Source
@@ -46,6 +45,7 @@ class Batch:
     groups: Sequence[Group]
     like: Any = None  # an array of the kind that results are to be
     lengths: Array | None = None  # of each member of a list
+    paths: Sequence[Any] = ()  # of the files that it is read from
 
     @property
     def size(self) -> int:
@@ -59,6 +59,11 @@ class Batch:
         return tuple(map(int, np.unravel_index(member, self.shape)))
 
 
+def as_index(members: Array) -> Any:
+    """A range as a slice, which selects without a copy."""
+    return slice(members.start, members.stop) if isinstance(members, range) else members
+
+
 def home_of(card: int | None) -> Backend:
     return backends.choose("cpu" if card is None else "cuda", card, False)
 
@@ -66,7 +71,7 @@ def home_of(card: int | None) -> Backend:
 def open_batch(data: Any) -> Batch:
     if isinstance(data, (str, os.PathLike)) or callable(getattr(type(data), "matrix", None)):
         return _from_file(data)
-    if isinstance(data, (list, tuple)) and data and np.ndim(_array(data[0], "Member 0")) == 2:
+    if isinstance(data, (list, tuple)) and data and len(_array(data[0], "Member 0").shape) == 2:
         return _from_list([_array(part, f"Member {index}") for index, part in enumerate(data)], data[0])
     return _from_array(_array(data, "The input"), data)
 
@@ -75,7 +80,12 @@ def open_weights(weights: Any, batch: Batch) -> Sequence[Group | None]:
     """For each of the batch's groups, its weights, read as matrices of one column."""
     if weights is None:
         return [None] * len(batch.groups)
-    if batch.lengths is not None and isinstance(weights, (list, tuple)) and weights and np.ndim(weights[0]):
+    if (
+        batch.lengths is not None
+        and isinstance(weights, (list, tuple))
+        and weights
+        and _array(weights[0], "sample_weight").shape
+    ):
         parts = [_array(part, f"sample_weight[{index}]") for index, part in enumerate(weights)]
         if len(parts) != batch.size:
             raise ValueError(f"sample_weight is for {len(parts)} members, but the input has {batch.size}.")
@@ -91,8 +101,9 @@ def open_weights(weights: Any, batch: Batch) -> Sequence[Group | None]:
             f"sample_weight has shape {array.shape}, but must have one weight for each row of each member, "
             f"{(*batch.shape, rows)}, or weights that all members share, ({rows},)."
         )
-    array = array[...]
-    shared = home_of(foreign.card(array)).xp.broadcast_to(array, (*batch.shape, rows))
+    home = home_of(foreign.card(array))
+    with home.active():
+        shared = home.xp.broadcast_to(array[...], (*batch.shape, rows))
     return _from_array(shared[..., None], None, "sample_weight").groups
 
 
@@ -146,7 +157,8 @@ def _from_array(array: Array, like: Any, name: str = "The input") -> Batch:
     check_real(dtype, name)
     leading, size, in_memory = shape[:-2], math.prod(shape[:-2]), hasattr(array, "strides")
     if in_memory and (len(shape) == 2 or array.flags.c_contiguous):
-        array = array.reshape(size, *shape[-2:])
+        with home_of(card).active():
+            array = array.reshape(size, *shape[-2:])
 
     def read(members: slice, rows: slice) -> Array:
         if len(array.shape) == 3:
@@ -159,7 +171,8 @@ def _from_array(array: Array, like: Any, name: str = "The input") -> Batch:
         return np.stack([array[(*place, rows)] for place in zip(*places, strict=True)] or [array[rows]])
 
     group = Group(range(size), shape[-2], read, not in_memory or len(array.shape) > 3)
-    return Batch(leading, shape[-1], dtype, card, [group], like)
+    paths = [array.filename] if isinstance(array, np.memmap) and array.filename else []
+    return Batch(leading, shape[-1], dtype, card, [group], like, paths=paths)
 
 
 def _from_file(data: Any) -> Batch:
@@ -184,7 +197,8 @@ def _from_file(data: Any) -> Batch:
             block = np.concatenate([source.read(slice(row, row + 1), columns) for row, columns in spans])
         return block.reshape(members.stop - members.start, rows.stop - rows.start, d)
 
-    return Batch(shape[:-2], d, source.dtype, None, [Group(range(math.prod(shape[:-2])), n, read, True)])
+    group = Group(range(math.prod(shape[:-2])), n, read, True)
+    return Batch(shape[:-2], d, source.dtype, None, [group], paths=found.paths)
 
 
 def _from_list(parts: list[Array], like: Any, name: str = "The input") -> Batch:
@@ -196,9 +210,8 @@ def _from_list(parts: list[Array], like: Any, name: str = "The input") -> Batch:
                 f"Member {index} has shape {part.shape}, but member 0 has {columns} features. Members may differ only "
                 "in their number of rows."
             )
-        if type(part) is not type(parts[0]) or card is not None:
-            if foreign.card(part) != card:
-                raise ValueError(f"Member {index} is not on the same device as member 0. Move them all to one.")
+        if (type(part) is not type(parts[0]) or card is not None) and foreign.card(part) != card:
+            raise ValueError(f"Member {index} is not on the same device as member 0. Move them all to one.")
     dtypes = {np.dtype(part.dtype) for part in parts}
     for dtype in dtypes:
         check_real(dtype, name)
@@ -216,7 +229,7 @@ def _padded(parts: list[Array], dtype: np.dtype[Any], card: int | None, members:
     chosen, home = parts[members], home_of(card)
     if len(chosen) == 1 and rows.stop <= chosen[0].shape[0] and chosen[0].dtype == dtype:
         return chosen[0][rows][None]
-    with home.active() if home is not CPU else np.errstate():
+    with home.active():
         stack = home.xp.zeros((len(chosen), rows.stop - rows.start, chosen[0].shape[1]), dtype)
         for at, part in enumerate(chosen):
             piece = part[rows]

@@ -10,7 +10,7 @@ from typing import Any
 from gpupca.backends.base import Array
 
 LARGEST_ORDER = 4
-_MOST_SWEEPS = 12
+_FEWEST_SWEEPS, _MOST_SWEEPS = 3, 12
 
 
 def eigh(xp: Any, matrices: Array) -> tuple[Array, Array]:
@@ -18,10 +18,13 @@ def eigh(xp: Any, matrices: Array) -> tuple[Array, Array]:
     members, order, _ = matrices.shape
     entries = matrices.T.copy()  # Only the upper triangle is kept up to date.
     vectors = xp.eye(order)[..., None] * xp.ones(members)  # as rows
-    for _ in range(_MOST_SWEEPS):
+    for sweep in range(_MOST_SWEEPS):
         rotated = False
         for p, q in combinations(range(order), 2):
-            if (entries[p, q] ** 2 > 2.0**-102 * abs(entries[p, p] * entries[q, q]) + 1e-70).any():
+            if (
+                sweep < _FEWEST_SWEEPS
+                or (entries[p, q] ** 2 > 2.0**-102 * abs(entries[p, p] * entries[q, q]) + 1e-70).any()
+            ):
                 _rotate(xp, entries, vectors, p, q)
                 rotated = True
         if not rotated:

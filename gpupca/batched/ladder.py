@@ -1,5 +1,6 @@
 """Solve a chunk by float64 products, and by SVD for the members that those leave in doubt."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,10 +57,8 @@ def solve(chunk: Chunk, options: Options, width: int) -> Members:
 
     spectra = _unsolved(xp, len(chunk), count, chunk.raw.shape[2])
     if options.solver != "full":
-        try:
+        with suppress(np.linalg.LinAlgError):  # Then all the members climb.
             spectra = _by_products(chunk, matrices, count, tol, options.seed)
-        except np.linalg.LinAlgError:
-            pass  # All the members climb.
     answers = _judge(stacks, spectra, facts, options, chunk.recipe.dtype)
     rung = xp.where(answers.error < np.inf, PRODUCTS, SVD)
     if len(doubtful := xp.flatnonzero((rung == SVD) & sound)):
@@ -147,7 +146,7 @@ def _judge(stacks: Stacks, spectra: Spectra, facts: Facts, options: Options, dty
 
     left = (shares * (possible & ~solved)).sum(axis=1, keepdims=True) + spectra.beyond * (facts.rank > count)
     discarded = xp.where(kept == components, left * unit**2, 0)
-    deviations *= index < kept
+    deviations = xp.where(index < kept, deviations, 0)
     return Answers(spectra.axes, deviations, live, discarded, components, xp.where(passes.all(axis=1), error, np.inf))
 
 
@@ -155,7 +154,8 @@ def _members(stacks: Stacks, answers: Answers, moments: Moments, rung: Array, wi
     xp, done = stacks.xp, (rung != ALONE)[:, None]
     components = xp.where(done, answers.components, 0).astype(np.int64)[:, 0]
     axes, deviations, live = (_widened(xp, array, width) for array in answers[:3])
-    kept = (done & (deviations > 0)).sum(axis=1)
+    deviations, live = xp.where(done, deviations, 0), live & done
+    kept = (deviations > 0).sum(axis=1)
     if (dead := moments.energy == 0).any():
         axes *= ~dead[:, None]
     if (kept < width).any():

@@ -3,21 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from gpupca.backends.base import Array, Backend, Feed
 from gpupca.backends.cpu import CPU
 from gpupca.backends.stacks import stacks_on
 from gpupca.batched.fitting import BadMember
-from gpupca.batched.inputs import Batch, Group, open_weights
+from gpupca.batched.inputs import Batch, Group, as_index, open_weights
 from gpupca.batched.model import BatchModel
+from gpupca.batched.outputs import like_input, opened, sink
 from gpupca.batched.planning import Plan, choose_backend, make_plan, stored_bytes
 from gpupca.engine import Options
 from gpupca.engine.ladder import shrinking
 from gpupca.engine.planning import refusal
 from gpupca.engine.progress import Progress, progress_bar
 from gpupca.model import rules
-from gpupca.sources import foreign
 from gpupca.sources.base import ROWS, Cut
 from gpupca.sources.dtypes import F32, F64, is_whole, result_dtype
 from gpupca.views.reader import first_bad_value
@@ -54,16 +52,15 @@ class Kernel:
         return rows
 
 
-def transform(model: BatchModel, batch: Batch, options: Options, weights: Any = None, out: Any = None) -> Any:
-    """Rows to which `weights` give none may hold NaN. `out` may be an array for the results."""
+def transform(model: BatchModel, batch: Batch, options: Options, out: Any = None, weights: Any = None) -> Any:
+    """Rows to which `weights` give none may hold NaN."""
     _, k, d = model.members.axes.shape
-    widths = d, d if options.whiten == "zca" else k
-    return _Pass(Kernel.scores, widths, model, batch, options).run(weights, out)
+    return _Pass(Kernel.scores, (d, d if options.whiten == "zca" else k), model, batch, options).run(out, weights)
 
 
-def inverse_transform(model: BatchModel, batch: Batch, options: Options) -> Any:
+def inverse_transform(model: BatchModel, batch: Batch, options: Options, out: Any = None) -> Any:
     _, k, d = model.members.axes.shape
-    return _Pass(Kernel.rows, (d if options.whiten == "zca" else k, d), model, batch, options).run(None, None)
+    return _Pass(Kernel.rows, (d if options.whiten == "zca" else k, d), model, batch, options).run(out, None)
 
 
 class _Pass:
@@ -76,9 +73,8 @@ class _Pass:
         options: Options,
     ) -> None:
         if batch.shape != model.shape or batch.columns != widths[0]:
-            wanted, given = (", ".join(map(str, sizes)) for sizes in (
-                (*model.shape, "rows", widths[0]), (*batch.shape, "rows", batch.columns)
-            ))  # fmt: skip
+            wanted = ", ".join(map(str, (*model.shape, "rows", widths[0])))
+            given = ", ".join(map(str, (*batch.shape, "rows", batch.columns)))
             raise ValueError(f"X has shape ({given}), but this model takes ({wanted}): one matrix for each member.")
         self.step, self.width, self.model, self.batch, self.options = step, widths[1], model, batch, options
         self.dtype = model.dtype if result_dtype(batch.dtype) == F32 else F64
@@ -86,25 +82,25 @@ class _Pass:
         flops = 2 * stored_bytes(batch) / batch.dtype.itemsize * (self.width + 64)
         self.backend = choose_backend(batch, options, flops / CPU.speeds.float64)
 
-    def run(self, weights: Any, out: Any) -> Any:
-        batch, home, results = self.batch, self.batch.home, []
-        with progress_bar(self.options, "transform", stored_bytes(batch)) as progress:
-            for group, theirs in zip(batch.groups, open_weights(weights, batch), strict=True):
-                shape = (len(group.members), group.rows, self.width)
-                with home.active():
-                    results.append(home.xp.empty(shape, self.dtype) if out is None else out.reshape(shape))
-                if group.rows:
-                    self._fill(group, theirs, results[-1], progress)
+    def run(self, out: Any, weights: Any) -> Any:
+        batch, home = self.batch, self.batch.home
+        if out is not None:
+            with opened(out, batch, self.width, self.dtype) as target:
+                self._fill_all([target], weights)
+            return out
         with home.active():
-            if batch.lengths is None:
-                return foreign.rewrap(results[0].reshape(*batch.shape, *results[0].shape[1:]), batch.like)
-            each = {
-                member: stack[at, : group.length(at)]
-                for group, stack in zip(batch.groups, results, strict=True)
-                for at, member in enumerate(group.members.tolist())
-            }
-            plain = type(batch.like) is np.ndarray
-            return [each[at] if plain else foreign.rewrap(each[at], batch.like) for at in range(batch.size)]
+            stacks = [home.xp.empty((len(each.members), each.rows, self.width), self.dtype) for each in batch.groups]
+        self._fill_all(stacks, weights)
+        with home.active():
+            return like_input(stacks, batch)
+
+    def _fill_all(self, targets: list[Any], weights: Any) -> None:
+        with progress_bar(self.options, "transform", stored_bytes(self.batch)) as progress:
+            for group, theirs, target in zip(
+                self.batch.groups, open_weights(weights, self.batch), targets, strict=True
+            ):
+                if group.rows:
+                    self._fill(group, theirs, target, progress)
 
     def _plan(self, group: Group, options: Options) -> tuple[int, Plan]:
         """Also the rows to take at a time: all, unless a member is too long."""
@@ -125,10 +121,8 @@ class _Pass:
             size, plan = self._plan(group, options)
             for rows in Cut(ROWS, size).spans(group.rows):
                 blocks = plan.blocks(group, rows, progress, self.batch.columns * self.batch.dtype.itemsize)
-                with self.batch.home.active():
-                    target = out[:, rows]
                 with self.backend.active():
-                    self.backend.map(blocks, self._work(group, weights, rows), target)
+                    self.backend.map(blocks, self._work(group, weights, rows), sink(out[:, rows], self.backend))
 
         shrinking(attempt, self.options, lambda options: self._plan(group, options)[1].bytes)
 
@@ -136,8 +130,7 @@ class _Pass:
         def work(backend: Backend, feed: Feed) -> Feed:
             for span, raw in feed:
                 members = group.members[span]
-                places = slice(members.start, members.stop) if isinstance(members, range) else members
-                kernel = Kernel(self.model, places, backend, self.options)
+                kernel = Kernel(self.model, as_index(members), backend, self.options)
                 piece = self.step(kernel, kernel.stacks.widen(raw)).astype(self.dtype, copy=False)
                 if not backend.xp.isfinite(piece.sum()):
                     used = True if weights is None else backend.asarray(weights.read(span, rows)) != 0

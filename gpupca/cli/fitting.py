@@ -96,6 +96,7 @@ _method = flags.group(
 @click.option("-o", "--output", type=flags.FILE, help="Save the model as .npz, or export it as .mat or .csv.")
 @click.option("--scores", type=flags.FILE, help="Write the scores as .csv, .tsv, .csv.gz, .parquet or .npy.")
 @click.option("--report", type=flags.FILE, help="Write one .html page with figures, to look at or to send on.")
+@click.option("--batched", is_flag=True, help="Fit one model to each matrix of a file with 3 or more axes.")
 @flags.as_json
 @click.option("--dry-run", is_flag=True, help="Print the plan and its peak memory, and stop.")
 @_method
@@ -108,6 +109,7 @@ def fit(
     output: Path | None,
     scores: Path | None,
     report: Path | None,
+    batched: bool,
     as_json: bool,
     dry_run: bool,
     method: flags.Keywords,
@@ -126,6 +128,11 @@ def fit(
       gpupca fit genes.tsv --transpose --missing mean -k 10
       gpupca fit 'shards/*.parquet' -k 128 --memory 2GB -o model.npz
     """
+    if batched:
+        from gpupca.cli.batched import fit_batch
+
+        given = {"-o": output, "--scores": scores, "--report": report, "--dry-run": dry_run, "--scheduler": scheduler}
+        return fit_batch(data, reading, {"n_components": components, **method, **running}, given, as_json)
     options = engine.Options(components, **method, **running)
     outputs = Outputs(output, scores, report)
     outputs.check_names()

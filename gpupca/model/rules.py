@@ -25,9 +25,14 @@ def count_for_share(variances: Array, total: Array, share: float) -> Array:
 
 def signs(xp: Any, axes: Array) -> Array:
     """What to multiply each axis (row) by, so that the first of its largest entries is positive."""
-    size = abs(axes)
-    first = (size >= (1 - _TIE) * size.max(axis=-1, keepdims=True)).argmax(axis=-1)
-    return 1 - 2 * (xp.take_along_axis(axes, first[..., None], axis=-1) < 0).astype(axes.dtype)
+    high, low = axes.max(axis=-1, keepdims=True), -axes.min(axis=-1, keepdims=True)
+    least = (1 - _TIE) * xp.maximum(high, low)  # of the entries that count as largest
+    flips = high < least
+    if (tied := ((low >= least) & (high >= least) & (low > 0))[..., 0]).any():
+        rows = axes[tied]
+        first = (abs(rows) >= least[tied]).argmax(axis=-1)
+        flips[tied] = xp.take_along_axis(rows, first[:, None], axis=-1) < 0
+    return 1 - 2 * flips.astype(axes.dtype)
 
 
 def null_level(xp: Any, deviations: Array, magnitudes: Array, dtype: np.dtype[Any], n: Array, d: int) -> Array:
