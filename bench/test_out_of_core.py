@@ -85,9 +85,8 @@ def test_8_gigabytes(tmp_path, capsys, shape):
     error = promise_error(*fitted(pca), (deviations, right))
     with capsys.disabled():
         print(f"\n{n} x {d}: {pca.report_}; error {error:.0e}; model {size / 1e6:.0f} MB")
-        print(
-            f"  fit {fit_seconds:.1f} s, {fit_peak / 1e6:.0f} MB; transform {transform_seconds:.1f} s, {transform_peak / 1e6:.0f} MB"
-        )
+        print(f"  fit {fit_seconds:.1f} s, peak {fit_peak / 1e6:.0f} MB")
+        print(f"  transform {transform_seconds:.1f} s, peak {transform_peak / 1e6:.0f} MB")
     assert json.JSONDecoder().raw_decode(output)[0]["n_components"] == 10
     assert error < 1e-4 and max(fit_peak, transform_peak) < 506e6 + size
     np.testing.assert_allclose(abs(np.load(scores)), abs(left[:, :10]), atol=1e-3 * deviations[0])

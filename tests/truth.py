@@ -28,7 +28,7 @@ def is_narrow(dtype):
 
 
 def prepared(X, center=True, scale=False, weights=None):
-    """The exactly centred, scaled and weighted matrix over the root of its degrees of freedom, and each column's size."""
+    """The exactly prepared matrix, whose singular values are deviations, and each column's root mean square."""
     X = (X.toarray() if hasattr(X, "toarray") else np.asarray(X)).astype(np.longdouble)
     weights = np.ones(len(X)) if weights is None else np.asarray(weights, float)
     count, centred = weights.sum(), X - X[np.argmax(weights)]

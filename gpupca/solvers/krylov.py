@@ -11,12 +11,12 @@ from gpupca.solvers import lanczos
 from gpupca.solvers.spectrum import Spectrum, Wanted
 from gpupca.views.base import View
 
-_TINY = 10**5  # values in a matrix whose passes cost so little that more digits come free
+_TINY = 10**5  # values in a matrix whose passes cost so little that every digit comes free
 
 
 def solve(view: View, rung: Rung, wanted: Wanted, limits: lanczos.Limits) -> Spectrum:
     if view.length * view.order < _TINY:
-        wanted = replace(wanted, tol=wanted.tol / 1000)
+        wanted = replace(wanted, tol=0.0)
     return lanczos.leading(view.backend, _operator(view, rung), wanted, limits)
 
 

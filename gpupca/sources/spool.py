@@ -41,7 +41,7 @@ class Spool:
             offset, written = file.seek(0, 2), 0
             try:
                 while written < len(data):
-                    written += file.write(data[written:])
+                    written += file.write(data[written:].data)
             except OSError as error:
                 file.truncate(offset)
                 raise OSError(

@@ -21,7 +21,6 @@ DIFFERENT = {
     "test_n_components_none[data0-arpack": "limitation: ARPACK cannot find the last component",
     "test_n_components_none[data1-arpack": "limitation: ARPACK cannot find the last component",
     "test_pca_n_components_mostly_explained_variance_ratio": "a fraction that is met exactly is enough",
-    "test_pca_randomized_svd_n_oversamples": "it asks 1e-7 of each entry of an axis; tol is for the axis as a whole",
     "test_pca_score": "whitening does not change the likelihood",
 }
 
