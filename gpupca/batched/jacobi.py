@@ -29,12 +29,12 @@ def eigh(xp: Any, matrices: Array) -> tuple[Array, Array]:
                 rotated = True
         if not rotated:
             break
-    values = entries.diagonal().T
+    values = [entries[p, p] for p in range(order)]
     for p, q in combinations(range(order), 2):
         if (rising := values[p] < values[q]).any():
             _turn(vectors[p], vectors[q], 1.0 - rising, 1.0 * rising)
-            entries[p, p], entries[q, q] = xp.maximum(values[p], values[q]), xp.minimum(values[p], values[q])
-    return values.copy().T, vectors.T
+            values[p], values[q] = xp.maximum(values[p], values[q]), xp.minimum(values[p], values[q])
+    return xp.stack(values).T, vectors.T
 
 
 def _rotate(xp: Any, entries: Array, vectors: Array, p: int, q: int) -> None:

@@ -152,6 +152,7 @@ def _judge(stacks: Stacks, spectra: Spectra, facts: Facts, options: Options, dty
 
 def _members(stacks: Stacks, answers: Answers, moments: Moments, rung: Array, width: int) -> Members:
     xp, done = stacks.xp, (rung != ALONE)[:, None]
+    count: Array = moments.count
     components = xp.where(done, answers.components, 0).astype(np.int64)[:, 0]
     axes, deviations, live = (_widened(xp, array, width) for array in answers[:3])
     deviations, live = xp.where(done, deviations, 0), live & done
@@ -164,7 +165,7 @@ def _members(stacks: Stacks, answers: Answers, moments: Moments, rung: Array, wi
     spread = moments.deviation
     scale = xp.where(moments.factor != 0, spread, 1.0) if moments.recipe.scale is True else moments.recipe.scale
     scale = None if scale is False else xp.broadcast_to(scale, spread.shape)
-    numbers = answers.discarded[:, 0], moments.count[:, 0], components, rung, xp.where(done[:, 0], answers.error, 0)
+    numbers = answers.discarded[:, 0], count[:, 0], components, rung, xp.where(done[:, 0], answers.error, 0)
     return Members(axes, deviations, live, moments.mean, spread, scale, *numbers)
 
 

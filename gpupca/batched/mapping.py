@@ -26,10 +26,16 @@ class Kernel:
 
     def __init__(self, model: BatchModel, places: Array, backend: Backend, options: Options) -> None:
         self.stacks, self.model, self.whiten = stacks_on(backend), model, options.whiten
-        names = ("axes", "mean", "scale", "deviations", "live")
-        with model.home.active():
-            parts = [None if (array := getattr(model.members, name)) is None else array[places] for name in names]
-        self.axes, self.mean, self.scale, deviations, live = (p if p is None else backend.asarray(p) for p in parts)
+
+        def put(array: Array) -> Array:
+            with model.home.active():
+                part = array[places]
+            return backend.asarray(part)
+
+        members = model.members
+        self.axes, self.mean = put(members.axes), put(members.mean)
+        self.scale = None if members.scale is None else put(members.scale)
+        deviations, live = put(members.deviations), put(members.live)
         self.gain = rules.whitening_gain(backend.xp, deviations, live, options.whiten_epsilon)[:, None]
 
     def scores(self, block: Array) -> Array:

@@ -40,7 +40,7 @@ class Members(NamedTuple):
     spread: Array
     scale: Array | None
     discarded: Array  # the variance that is left out
-    count: Array  # type: ignore[assignment]
+    count: Array
     components: Array
     rung: Array
     error: Array
@@ -69,7 +69,7 @@ class Members(NamedTuple):
     def store(self, home: Backend, places: Array, part: "Members") -> None:
         with home.active():
             for whole, piece in zip(self, part, strict=True):
-                if whole is not None:
+                if whole is not None and piece is not None:
                     whole[(places, *map(slice, piece.shape[1:]))] = home.asarray(piece)
 
 

@@ -79,16 +79,12 @@ def test_stacks_are_split_below_the_solvers_limits(machine, monkeypatch, limit, 
 
 @pytest.mark.parametrize("fault", ["nan", "status"])
 @pytest.mark.parametrize("routine", ["eigh", "cholesky", "svd"])
-def test_a_failing_solver_gives_a_fallback_or_an_error(machine, routine, fault):
+def test_a_failing_solver_makes_the_members_climb(machine, routine, fault):
     cuda.open_device(0)
     machine.failing[routine] = fault
-    if routine == "svd":
-        with pytest.raises(gpupca.PrecisionError, match="Member 0"):
-            BatchedPCA(3, svd_solver="full", device="cuda").fit(X)
-    else:
-        pca = BatchedPCA(3, device="cuda").fit(X)
-        assert pca.rung_.all()
-        assert_each_is_its_own_pca(pca, X)
+    pca = BatchedPCA(3, svd_solver="full" if routine == "svd" else "auto", device="cuda").fit(X)
+    assert np.delete(pca.rung_, KINDS.index("constant")).all()
+    assert_each_is_its_own_pca(pca, X)
 
 
 @pytest.mark.parametrize("part", [0, 1])
