@@ -18,6 +18,10 @@ class Result(NamedTuple):
     keeps_promise: bool
 
 
+def pytest_addoption(parser):
+    parser.addoption("--chart", help="draw the lead on each workload into this image file")
+
+
 @pytest.fixture
 def race(benchmark):
     """`race(workload, contender, call, error=None, tol=1e-4)` times `call`, and gives its result to `error`.
@@ -70,3 +74,7 @@ def pytest_terminal_summary(terminalreporter):
     if leads:
         mean = statistics.geometric_mean(leads)
         write(f"\nOver the fastest peer that keeps the promise, on the {len(leads)} rows that have one: {mean:.2f}x")
+    if path := terminalreporter.config.getoption("--chart"):
+        from bench.chart import draw
+
+        draw(_RESULTS, OURS, path)

@@ -3,8 +3,10 @@
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from bench.conftest import OURS
 from bench.data import exact_pairs, fashion, genomes, made_up, made_up_counts, promise_error
 from bench.peers import PEERS
 
@@ -30,6 +32,14 @@ def workload(request):
     make, k = WORKLOADS[request.param]
     X = make()
     return request.param, X, k, exact_pairs(X, min(*X.shape, 80 if "CSR" in request.param else 400))
+
+
+@pytest.mark.parametrize("contender", [OURS, "scikit-learn"])
+def test_data_frame(race, contender):
+    X = made_up(1_000_000, 64, np.float64)
+    frame, exact = pd.DataFrame(X).rename(columns="x{}".format), exact_pairs(X, 64)
+    fit = PEERS[contender](frame, 8)
+    race("pandas frame, 1M x 64 float64, k=8", contender, fit, lambda result: promise_error(*result, exact), 1e-8)
 
 
 @pytest.mark.parametrize("contender", PEERS)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.stats import multivariate_normal
 from sklearn import decomposition
 
 import gpupca
@@ -40,3 +41,11 @@ def test_one_row(race, contender):
     X = made_up(150, 4, np.float64)
     pca, row = CLASSES[contender](2).fit(X), X[:1]
     race("transform of one row", contender, lambda: pca.transform(row), off_by((row - pca.mean_) @ pca.components_.T))
+
+
+@pytest.mark.parametrize("contender", CLASSES)
+def test_score_samples(race, contender):
+    X = made_up(20_000, 1000)
+    pca = CLASSES[contender](20).fit(X)
+    exact = multivariate_normal(pca.mean_, pca.get_covariance().astype(float)).logpdf(X[:1000])
+    race("score_samples, 20k x 1,000", contender, lambda: pca.score_samples(X), off_by(exact))

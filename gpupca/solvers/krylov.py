@@ -11,7 +11,7 @@ from gpupca.solvers import lanczos
 from gpupca.solvers.spectrum import Spectrum, Wanted
 from gpupca.views.base import View
 
-_TINY = 10**5  # values in a matrix whose passes cost so little that every digit comes free
+_TINY = 2**18  # values in a matrix whose passes cost so little that every digit comes free
 
 
 def solve(view: View, rung: Rung, wanted: Wanted, limits: lanczos.Limits) -> Spectrum:
