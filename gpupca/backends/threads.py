@@ -68,7 +68,7 @@ class BlasThreads:
                 now = blas.get_num_threads()
                 wanted = min([self._before.setdefault(blas.filepath, now), *self._asked.values()])
                 if wanted != now:
-                    blas.set_num_threads(wanted)
+                    _set_from_any_thread(blas, wanted)
             if not self._asked:
                 self._before.clear()
 
@@ -77,6 +77,14 @@ class BlasThreads:
         self._lock, self._asked = threading.Lock(), {}
         if self._before:
             self._ask(0, None)
+
+
+def _set_from_any_thread(blas: Any, count: int) -> None:
+    """Recent threadpoolctl obeys only the first thread that set OpenBLAS's count. Ours take turns under a lock."""
+    release = getattr(blas, "clear_controlling_thread", lambda force: None)
+    release(force=True)
+    blas.set_num_threads(count)
+    release(force=True)
 
 
 BLAS = BlasThreads()

@@ -32,7 +32,7 @@ def open_matrix(data: Any, features: Sequence[str] | None = None) -> Source | St
     if library_of(data):
         return open_frame(data)
     parts = data if isinstance(data, (list, tuple)) and data else [data]
-    if all(is_dask(part) for part in parts) and (parts is not data or parts[0].ndim == 2):
+    if is_dask(data) or all(is_dask(part) and part.ndim == 2 and part.shape[1] == parts[0].shape[1] for part in parts):
         from gpupca.sources.distributed import DaskSource
 
         return DaskSource(np.concatenate(parts) if parts is data else data, open_source)

@@ -61,7 +61,7 @@ class DaskSource(Source):
         self.grain = (1 if across == 1 else n, 1 if down == 1 else d)  # A cut across the chunks needs a shuffle.
         if self.shape[0]:  # What an array says of its chunks' kind is often just the default.
             self._card, filled = self._ask_first(_describe)
-            self.nonzeros = None if filled is None else math.ceil(filled * array.size)
+            self.nonzeros = None if filled is None else max(math.ceil(filled * array.size), n)
             self._opener = _Opener(open_chunk, self.dtype, filled is not None)
 
     def _adopt(self, array: Any) -> None:
@@ -85,7 +85,7 @@ class DaskSource(Source):
 
     def along(self, axis: int) -> "DaskSource":
         if axis not in self._turned:
-            filled = 1 if self.nonzeros is None else max(2 * self.nonzeros, 1) / self.array.size
+            filled = 1 if self.nonzeros is None else 2 * self.nonzeros / self.array.size
             # A band shorter than it is wide would be smaller than the summary that is made of it.
             banded = in_bands(self.array, axis, filled * self.dtype.itemsize, least=self.shape[1 - axis])
             if banded.chunks == self.array.chunks:

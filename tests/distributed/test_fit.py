@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 
@@ -258,3 +259,23 @@ def test_dask_is_not_imported_without_need():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "gpupca.engine.ladder" in loaded
     assert not {"dask", "distributed"} & set(loaded)
+
+
+def test_a_sparse_array_whose_first_chunk_is_empty():
+    X = sp.vstack([sp.csr_array((100, 60)), COUNTS], format="csr")
+    assert_as_one_machine(X, da.from_array(X, (100, 60)), svd_solver="krylov")
+
+
+def test_blas_is_limited_and_restored_whichever_thread_asks():
+    def counts():
+        return [library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"]
+
+    def limited():
+        with CPU.active():
+            return set(counts())
+
+    before = counts()
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        assert first.submit(limited).result() == limited() == second.submit(limited).result() == {1}
+        PCA(2).fit(da.from_array(TALL, 100)).transform(da.from_array(TALL, 100)).compute()
+        assert counts() == before
