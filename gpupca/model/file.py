@@ -1,6 +1,7 @@
 """The model file: a .npz of plain arrays, with a version and no pickle."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +16,14 @@ from gpupca.model.result import Model, Report
 VERSION = 1
 BATCH_MARK = "gpupca_batch"  # an entry that only a batch's file has
 _SETTINGS = {"count": float, "center": bool, "whiten_epsilon": float, "missing": str, "tol": float}
+_CHOICES = {
+    "center": (True, False),
+    "whiten": (True, False, "zca"),
+    "missing": ("raise", "drop", "mean"),
+    "dtype": ("float32", "float64"),
+}
+_RANGES = {"count": (math.nextafter(1, 2), 1e300), "whiten_epsilon": (0, math.inf), "tol": (0, 1)}
+_REPORT = {"solver": str, "device": str, "precision": str, "passes": int, "error_estimate": float, "seconds": float}
 # Each array's shape, in components (k) and features (d).
 _ARRAYS = {
     "axes": "kd",
@@ -55,6 +64,7 @@ def read(path: PathLike, build: Callable[[dict[str, Any], Any], T]) -> T:
     with Path(path).open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
+                _check_size(path, stored)
                 version = int(stored["gpupca_version"])
                 if version == VERSION:
                     return build(json.loads(stored["settings"].item()), stored)
@@ -68,8 +78,15 @@ def read(path: PathLike, build: Callable[[dict[str, Any], Any], T]) -> T:
     )
 
 
+def _check_size(path: PathLike, stored: Any) -> None:
+    """A model hardly shrinks when it is compressed. NumPy stops where an entry ends, whatever its header claims."""
+    size = sum(entry.file_size for entry in stored.zip.infolist())
+    if size > max(2**26, 100 * Path(path).stat().st_size):
+        raise ValueError(f"it unpacks to {size:,} bytes")
+
+
 def check_array(name: str, array: Array, shape: tuple[int, ...], kind: str) -> None:
-    if array.shape != shape or array.dtype.kind != kind:
+    if array.shape != shape or array.dtype.kind != kind or (kind == "f" and array.dtype not in ("f4", "f8")):
         raise ValueError(f"{name} has shape {array.shape} and type {array.dtype}")
     if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
         raise ValueError(f"{name} is not finite")
@@ -80,8 +97,10 @@ def _model(settings: dict[str, Any], stored: Any) -> Model:
     sizes = {"3": 3, **dict(zip("kd", arrays["axes"].shape, strict=True))}
     for name, array in arrays.items():
         check_array(name, array, tuple(sizes[letter] for letter in _ARRAYS[name]), "b" if name == "live" else "f")
+    _check_values(arrays)
+    _check_settings(settings)
     names = settings["feature_names"]
-    if names is not None and len(names) != sizes["d"]:
+    if names is not None and (not isinstance(names, list) or list(map(type, names)) != [str] * sizes["d"]):
         raise ValueError("the feature names do not match the axes")
     return Model(
         **{"scale": None, **arrays, **{name: kind(settings[name]) for name, kind in _SETTINGS.items()}},
@@ -89,5 +108,33 @@ def _model(settings: dict[str, Any], stored: Any) -> Model:
         dtype=np.dtype(settings["dtype"]),
         feature_names=None if names is None else tuple(names),
         parameters=dict(settings["parameters"]),
-        report=Report(**settings["report"]),
+        report=_report(settings["report"]),
     )
+
+
+def _check_values(arrays: dict[str, Array]) -> None:
+    for name in ("deviations", "discarded", "spread"):
+        if (arrays[name] < 0).any():
+            raise ValueError(f"{name} is negative")
+    if float(arrays["deviations"].max(initial=0)) > 1e151:  # more than a fit accepts
+        raise ValueError("the variances overflow")
+    if "scale" in arrays and (arrays["scale"] <= 0).any():
+        raise ValueError("scale is not positive")
+    with np.errstate(over="ignore"):
+        lengths = np.einsum("ij,ij->i", arrays["axes"], arrays["axes"], dtype=np.float64)
+    if not np.allclose(lengths[arrays["live"]], 1, atol=0.01):
+        raise ValueError("the axes are not of unit length")
+
+
+def _check_settings(settings: dict[str, Any]) -> None:
+    wrong = [name for name, choices in _CHOICES.items() if settings[name] not in choices]
+    wrong += [name for name, (low, high) in _RANGES.items() if not low <= settings[name] < high]
+    if wrong:
+        raise ValueError(f"{wrong[0]} is {settings[wrong[0]]!r:.40}")
+
+
+def _report(stored: dict[str, Any]) -> Report:
+    report = Report(**{name: kind(stored[name]) for name, kind in _REPORT.items()})
+    if not (repr(report).isprintable() and math.isfinite(report.error_estimate + report.seconds)):
+        raise ValueError("its report cannot be shown")
+    return report
