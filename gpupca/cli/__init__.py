@@ -19,10 +19,9 @@ _MISTAKES = (ValueError, OSError, MemoryError, ModuleNotFoundError, DeviceError,
 # The engine's messages name Python's keywords.
 _FLAGS = {
     "n_components=": "-k ",
-    "n_components must": "-k must",
-    'svd_solver="auto"': "--solver auto",
     "memory must": "--memory must",
     "device must": "--device must",
+    'svd_solver="auto"': "--solver auto",
     "tol must": "--tol must",
     "a larger tol": "a larger --tol",
     "or transpose the input": "or say --transpose",

@@ -25,10 +25,6 @@ def save_model(model: Model, path: Path) -> None:
     note(f"Wrote the model to {path}")
 
 
-def _divisors(model: Model) -> np.ndarray:
-    return np.ones(model.n_features) if model.scale is None else model.scale
-
-
 def _to_mat(model: Model, path: Path) -> None:
     """Under the names that MATLAB's `pca` gives its results."""
     import scipy.io
@@ -40,7 +36,7 @@ def _to_mat(model: Model, path: Path) -> None:
         "latent": model.variances[:, None],
         "explained": 100 * model.ratios[:, None],
         "mu": model.centre,
-        "sigma": _divisors(model),
+        "sigma": model.divisors,
         "n": float(model.count),
     }
     if model.feature_names:
@@ -51,7 +47,7 @@ def _to_mat(model: Model, path: Path) -> None:
 
 def _to_csv(model: Model, path: Path) -> None:
     """One row for each feature, then two that describe the components."""
-    features = np.column_stack([model.centre, _divisors(model), model.axes.T])
+    features = np.column_stack([model.centre, model.divisors, model.axes.T])
     shares = np.hstack([np.full((2, 2), np.nan), [model.variances, model.ratios]])
     names = np.array([*feature_names(model), "(variance)", "(share of variance)"], object)
     write(path, ["center", "scale", *component_names(model)], [features, shares], [{"feature": names}])

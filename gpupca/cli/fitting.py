@@ -154,6 +154,8 @@ def _plan(found: Scan, options: engine.Options) -> str:
     matrix = found.matrix()
     if isinstance(matrix, Source):
         return engine.plan(matrix, options)
+    if not found.shape[0]:
+        raise ValueError(f"{found.paths[0]} has no rows, so there is nothing to plan.")
     outline = np.broadcast_to(np.zeros((), next(iter(matrix)).dtype), found.shape)  # It takes no memory.
     if engine.Accumulator(replace(options, progress=False)).add(outline[:1]).keeps_rows:
         return f"gather the rows, in memory or in a temporary file; then {engine.plan(ArraySource(outline), options)}"

@@ -34,7 +34,12 @@ def table(path: Path, kind: str, root: Any, key: str | None) -> Table:
         vectors = {name: detached(child) for name, child in _children(parent) if _is_dataset(child)}
         names, labels = companions(vectors, shape)
     stored = f"{'sparse ' * (source.nonzeros is not None)}{source.dtype.name}"
-    return ArrayTable(path, f"{key} in {'AnnData' if annotated else kind}, {stored}", source, shape, names, labels)
+    found = ArrayTable(path, f"{key} in {'AnnData' if annotated else kind}, {stored}", source, shape, names, labels)
+    if packing := [
+        name for name in ("scale_factor", "add_offset", "_FillValue", "missing_value") if name in node.attrs
+    ]:
+        found.notes = [*found.notes, f"values are read as stored, without applying {listed(packing)}"]
+    return found
 
 
 def dense(where: object, dataset: Any) -> Source:

@@ -54,7 +54,7 @@ class Member:
         shape = (self.shape[0], math.prod(self.shape[1:]))
         if self.start is not None:
             return BytesSource(str(self.path), shape, self.dtype, self.start + self.offset, self.fortran)
-        stream = Chunks(self.chunks)
+        stream = Chunks(lambda _: self.chunks())
         return Transposed(settle(stream, shape[::-1])) if self.fortran else stream
 
 

@@ -1,5 +1,6 @@
 """Parquet: a table of numeric columns, or one list column of embeddings."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from gpupca.backends.base import Array
 from gpupca.errors import require
 from gpupca.formats.refusals import Unreadable, listed, reading
-from gpupca.formats.table import IDENTIFIERS, LABEL_ROWS, ROW_NAMES, Labels, Request, Table, tidy
+from gpupca.formats.table import LABEL_ROWS, ROW_NAMES, Labels, Request, Table, is_identifier, tidy
 from gpupca.formats.views import CHUNK_CELLS, Chunks, Matrix, Positions, pick, spill
 from gpupca.sources.base import ROWS, Cut
 
@@ -22,6 +23,15 @@ OPEN_BYTES, COLUMN_BYTES = 2**26, 3 * 2**20  # what may be open at once, and the
 def read(path: Path, request: Request) -> Table:
     with pq.ParquetFile(path) as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
+    if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
+        raise Unreadable(f"{path} has several columns named {repeated[0]!r}. Give each column its own name.")
+    table = _table(path, request, schema, rows)
+    if partitions := [name.partition("=")[0] for name in path.parent.parts if "=" in name]:
+        table.notes = [*table.notes, f"left out, as only the folders' names hold them: {listed(partitions)}"]
+    return table
+
+
+def _table(path: Path, request: Request, schema: Any, rows: int) -> Table:
     lists = [f.name for f in schema if _is_list(f.type) and _is_number(f.type.value_type)]
     if request.key is not None and request.key not in lists:
         offer = f"Choose with --key among: {listed(lists)}." if lists else "Choose columns with --columns."
@@ -59,11 +69,13 @@ class Columns(ParquetTable):
         self.fields = {position: field.name for position, field in enumerate(scalars)}
         self.types = [field.type for field in scalars]
         self.names = [_shown(field.name) for field in scalars]
-        index = (schema.pandas_metadata or {}).get("index_columns", [])
+        pandas = schema.pandas_metadata or {}
+        categories = [c.get("field_name") for c in pandas.get("columns", []) if c.get("pandas_type") == "categorical"]
+        tags = [*pandas.get("index_columns", []), *categories]
         self.text = [
             position
             for position, field in enumerate(scalars)
-            if not _is_number(field.type) or field.name in index or field.name.lower() in IDENTIFIERS
+            if not _is_number(field.type) or field.name in tags or is_identifier(field.name)
         ]
         if len(self.text) == self.width:
             raise Unreadable(f"{path} has no column of numbers. Its columns are {listed(schema.names)}.")
@@ -77,31 +89,32 @@ class Columns(ParquetTable):
                 raise Unreadable(f"Column {field!r} of {self.path} holds {kind}, not numbers.")
         # Any column may have gaps, so integers become floats that hold them.
         wide = any(kind.bit_width > (32 if pa.types.is_floating(kind) else 16) for kind in types.values())
-        return Chunks(lambda: self._chunks(list(types), pa.float64() if wide else pa.float32()))
+        return Chunks(lambda spare: self._chunks(list(types), pa.float64() if wide else pa.float32(), spare))
 
-    def _chunks(self, fields: list[str], kind: Any) -> Iterator[Array]:
+    def _chunks(self, fields: list[str], kind: Any, spare: float) -> Iterator[Array]:
         with reading(self.path, KIND), pq.ParquetFile(self.path) as file:
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
         # Arrow keeps a page and a dictionary open for each column. Where those are too many, a row group is
         # unpacked a few columns at a time, through temporary files.
         group_bytes = max((group.total_byte_size for group in groups), default=0)
-        band = max(int(OPEN_BYTES / min(2 * group_bytes / self.width + 1, COLUMN_BYTES)), 1)
+        band = max(int(max(OPEN_BYTES, spare / 2) / min(2 * group_bytes / self.width + 1, COLUMN_BYTES)), 1)
         if len(fields) <= band:
-            yield from self._blocks(fields, kind)
+            # Several chunks are in flight at once, and larger ones cost less for each row.
+            yield from self._blocks(fields, kind, int(min(max(spare / 128, CHUNK_CELLS), 4 * CHUNK_CELLS)))
             return
         bands = [fields[at : at + band] for at in range(0, len(fields), band)]
         for index, rows in ((index, group.num_rows) for index, group in enumerate(groups) if group.num_rows):
-            parts = [spill(self._blocks(names, kind, [index], True), (rows, len(names))) for names in bands]
+            parts = [spill(self._blocks(names, kind, CHUNK_CELLS, [index])) for names in bands]
             for span in Cut(ROWS, max(CHUNK_CELLS // len(fields), 1)).spans(rows):
                 yield np.hstack([part.block(ROWS, span) for part in parts])
             del parts
 
-    def _blocks(self, fields: list[str], kind: Any, groups: Any = None, by_rows: bool = False) -> Iterator[Array]:
+    def _blocks(self, fields: list[str], kind: Any, cells: int, groups: Any = None) -> Iterator[Array]:
         schema = pa.schema([(field, kind) for field in fields])
-        for batch in self.batches(fields, max(CHUNK_CELLS // len(fields), 256), groups):
+        for batch in self.batches(fields, max(cells // len(fields), 256), groups):
             batch = batch.select(fields)
             batch = batch if batch.schema.types == schema.types else batch.cast(schema, safe=False)
-            yield batch.to_tensor(null_to_nan=True, row_major=by_rows).to_numpy()
+            yield batch.to_tensor(null_to_nan=True, row_major=True).to_numpy()
 
 
 class Embeddings(ParquetTable):
@@ -117,7 +130,7 @@ class Embeddings(ParquetTable):
         self.extras = [_shown(name) for name in scalars]
 
     def matrix(self, positions: Positions | None) -> Matrix:
-        whole = Chunks(self._chunks)
+        whole = Chunks(lambda _: self._chunks())
         return whole if positions is None else pick(whole, positions)
 
     def _chunks(self) -> Iterator[Array]:

@@ -50,6 +50,8 @@ def read(path: Path, request: Request) -> Table:
     name = reader_of(path) or "text"
     if name not in ("text", "mtx") and path.suffix.lower() in COMPRESSORS:
         raise Unreadable(f"Cannot read {path} while it is compressed. Unpack it first.")
+    if name != "text" and request.skip:
+        raise Unreadable(f"--skip leaves out lines of text, and {path} is not a text table. Remove the rows from it.")
     reader = importlib.import_module(f"gpupca.formats.{name}")
     with reading(path, reader.KIND):
         return reader.read(path, request)

@@ -79,7 +79,7 @@ class Scan:
         elif len(sources) == len(matrices):
             whole = Shards(sources)
         else:
-            whole = Chunks(lambda: (chunk for matrix in matrices for chunk in chunks_of(matrix)))
+            whole = Chunks(lambda spare: (chunk for matrix in matrices for chunk in chunks_of(matrix, spare)))
         whole.feature_names = names
         if isinstance(whole, Chunks) and self._counted:
             whole.rows = self.shape[0]
@@ -160,6 +160,7 @@ def scan(
         pattern ("gene_*"), a range ("a:f"), a number from 1 as a string ("3", "2-5"), or an index from 0 (2, -1).
     transpose: the file's rows are the features. The three above still mean the file's own columns.
     header, delimiter, decimal: how text is laid out; found from the file by default. `encoding` defaults to UTF-8.
+        Where `decimal` is given, separators of thousands are read too.
     skip: lines of text to leave out, counted from 1.
     keep_totals: read as data a row that looks like totals.
     """

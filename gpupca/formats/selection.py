@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -24,7 +25,7 @@ class Selection:
     def width(self) -> int:
         return self.table.width if self.features is None else len(self.features)
 
-    @property
+    @cached_property
     def names(self) -> list[str] | None:
         names = self.table.names
         return (
@@ -41,8 +42,7 @@ class Selection:
                     "features are needed. Choose them with --columns or --drop, or say --header if it has names."
                 )
             return self.features
-        wanted = [tidy(name) for name in wanted]
-        if self.names == wanted:
+        if self.names == wanted or self.names == (wanted := [tidy(name) for name in wanted]):
             return self.features
         places = {name: position for position, name in enumerate(table.names)}
         if missing := [name for name in wanted if name not in places]:

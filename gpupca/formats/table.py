@@ -1,6 +1,7 @@
 """What a reader is asked, and what it gives back: one file's columns, before any are selected."""
 
 import math
+import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,8 @@ Span: TypeAlias = Callable[[slice], np.ndarray[Any, Any]]  # reads those rows of
 
 ROW_NAMES = "row"  # the name of a first column that has none
 IDENTIFIERS = {"id", "index", "row", "unnamed: 0"}  # columns so named are labels even when they hold numbers
+_DATES = {"date", "datetime", "timestamp"}
+_ID_SUFFIX = re.compile(r"([_ .](?i:id)|[a-z]I[Dd])$")
 LABEL_ROWS = 2**15
 
 
@@ -117,6 +120,12 @@ class ArrayTable(Table):
 def tidy(name: object) -> str:
     """A name as it is compared: no padding, and one spelling of each accent."""
     return unicodedata.normalize("NFC", name.decode() if isinstance(name, bytes) else str(name)).strip()
+
+
+def is_identifier(name: str) -> bool:
+    """Also sample_id, Sample ID and SampleID, but not lipid; and a date that is saved as a number."""
+    folded = name.lower()
+    return folded in IDENTIFIERS or folded in _DATES or (folded.endswith("id") and bool(_ID_SUFFIX.search(name)))
 
 
 def decoded(values: Any) -> np.ndarray[Any, Any]:

@@ -1,13 +1,9 @@
 """Matrices made of other matrices, with no copy in memory."""
 
 import math
-import tempfile
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,8 +11,9 @@ import numpy as np
 from gpupca.backends.base import Array
 from gpupca.sources.array import ArraySource
 from gpupca.sources.base import ROWS, Source, Stream
-from gpupca.sources.npy import BytesSource
+from gpupca.sources.shards import Shards
 from gpupca.sources.sparse import SparseSource
+from gpupca.sources.spool import Spool
 
 Matrix: TypeAlias = Source | Stream
 Positions: TypeAlias = np.ndarray[Any, np.dtype[np.intp]]
@@ -28,17 +25,17 @@ SMALL_BYTES = 2**26  # a matrix up to this size is simply held in memory
 
 
 class Chunks(Stream):
-    """A stream that starts afresh each time it is iterated."""
+    """A stream that starts afresh each time it is iterated. `start` is told how many bytes can be spared for speed."""
 
-    def __init__(self, start: Callable[[], Iterator[Array]]) -> None:
+    def __init__(self, start: Callable[[float], Iterator[Array]]) -> None:
         self.start = start
 
     def __iter__(self) -> Iterator[Array]:
-        return self.start()
+        return self.start(0)
 
-    def for_pass(self) -> Iterator[Array]:
+    def for_pass(self, spare: float = 0) -> Iterator[Array]:
         """Decode the next chunks while this one is worked on."""
-        chunks, pool = self.start(), ThreadPoolExecutor(1, thread_name_prefix="gpupca")
+        chunks, pool = self.start(spare), ThreadPoolExecutor(1, thread_name_prefix="gpupca")
         try:
             ahead = deque(pool.submit(next, chunks, None) for _ in range(2))
             while (chunk := ahead.popleft().result()) is not None:
@@ -99,10 +96,10 @@ class Flattened(Source):
         return block[:, columns.start - first * self.line : columns.stop - first * self.line]
 
 
-def chunks_of(matrix: Matrix) -> Iterator[Array]:
+def chunks_of(matrix: Matrix, spare: float = 0) -> Iterator[Array]:
     """The rows of either kind of matrix, in order."""
     if isinstance(matrix, Stream):
-        yield from matrix
+        yield from matrix.start(spare) if isinstance(matrix, Chunks) else matrix
         return
     n, d = matrix.shape
     step = max(CHUNK_CELLS // d, matrix.grain[ROWS] if matrix.grain[ROWS] < n else 1)
@@ -115,33 +112,19 @@ def pick(matrix: Matrix, positions: Positions) -> Matrix:
         return SparseSource(matrix.matrix[:, positions])
     if isinstance(matrix, Source):
         return Picked(matrix, positions)
-    return Chunks(lambda: (chunk[:, positions] for chunk in matrix))
+    return Chunks(lambda spare: (chunk[:, positions] for chunk in chunks_of(matrix, spare)))
 
 
 def settle(stream: Stream, shape: tuple[int, int]) -> Source:
     """Chunks of one dtype with random access: in memory if few, or else on disk."""
     if math.prod(shape) * 8 <= SMALL_BYTES // 2:
         return ArraySource(np.concatenate(list(stream)))
-    return spill(stream, shape)
+    return spill(stream)
 
 
-class _Spilled(BytesSource):
-    def __reduce__(self) -> tuple[Any, ...]:
-        """By value, since the file is this process's own."""
-        return ArraySource, (self.block(ROWS, slice(0, self.shape[0])),)
-
-
-def spill(chunks: Iterable[Array], shape: tuple[int, int]) -> Source:
+def spill(chunks: Iterable[Array]) -> Source:
     """The chunks in a temporary file, which goes when the source does."""
-    folder = tempfile.TemporaryDirectory(prefix="gpupca-", ignore_cleanup_errors=True)
-    with ExitStack() as cleanup:
-        path = Path(cleanup.enter_context(folder), "rows")
-        with path.open("wb") as file:
-            for chunk in chunks:
-                file.write(np.ascontiguousarray(chunk).data)
-        source = _Spilled(str(path), shape, chunk.dtype, offset=0)
-        weakref.finalize(source, cleanup.pop_all().close)
-    return source
+    return Shards(list(map(Spool().keep, chunks)))
 
 
 def ahead(work: Callable[[A], B], items: Iterable[A], lanes: int = 2) -> Iterator[B]:

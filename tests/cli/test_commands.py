@@ -13,7 +13,9 @@ import scipy.io
 import scipy.stats
 from numpy.testing import assert_allclose
 
-from gpupca.cli import main
+from gpupca.cli import _FLAGS, main
+from gpupca.engine import ladder
+from gpupca.errors import PrecisionError
 from gpupca.formats import scanning
 
 
@@ -167,6 +169,8 @@ def test_progress_is_for_terminals_or_on_request(run, frame):
         ("fit data.csv -o data.csv", "it is an input"),
         ("fit data.csv -o s.csv --scores s.csv", "two outputs"),
         ("fit data.csv -o new.npz --report r.pdf", "end its name with .html"),
+        ("fit empty.parquet --dry-run", "has no rows"),
+        ("fit empty.parquet --skip 2", "not a text table"),
         ("fit m.npz", "is a gpupca model"),
         ("transform data.csv m.npz -o s.csv", "not a gpupca model"),
         ("transform m.npz data.csv -o data.csv", "it is an input"),
@@ -180,11 +184,35 @@ def test_a_mistake_is_explained_and_changes_nothing(run, frame, line, message):
     run("fit data.csv -k 2 -o m.npz")
     frame.drop(columns="c").to_csv("short.csv")
     frame.assign(a=[*frame["a"].iloc[:-1], np.inf]).to_csv("infinite.csv")
+    frame[:0].to_parquet("empty.parquet")
     Path("old.csv").write_text("old")
     Path("link.csv").symlink_to("data.csv")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert message in run(line, fails=True).stderr
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+REWORDED = {
+    "n_components=": "fit data.csv -k 9",
+    "memory must": "fit data.csv --memory lots",
+    "device must": "fit data.csv --device tpu",
+    'svd_solver="auto"': "fit data.csv --solver gram --memory 10",
+    "tol must": "fit data.csv --tol 2",
+    "a larger tol": "fit noise.npy -k 5 --solver krylov",
+    "or transpose the input": "fit data.csv --skip 3-31",
+}
+
+
+@pytest.mark.parametrize(("keyword", "flag"), _FLAGS.items())
+def test_the_engines_keywords_become_flags(run, frame, monkeypatch, keyword, flag):
+    def give_up(*_):
+        raise PrecisionError("it did not converge")
+
+    if "noise.npy" in REWORDED[keyword]:
+        np.save("noise.npy", np.random.default_rng(0).normal(size=(300, 200)))
+        monkeypatch.setattr(ladder._Climb, "_attempt", give_up)
+    message = run(REWORDED[keyword], fails=True).stderr
+    assert flag in message and keyword not in message.replace(flag, "")
 
 
 @pytest.mark.parametrize("command", main.commands)

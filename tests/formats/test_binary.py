@@ -1,4 +1,3 @@
-import gc
 import gzip
 import io
 import tempfile
@@ -6,6 +5,7 @@ import zipfile
 
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -223,13 +223,37 @@ def test_parquet_gaps_and_labels(tmp_path):
     assert_array_equal(read(path, columns=["a", "ok"]), [[1, 1], [np.nan, 0], [2**40 + 1, 1]])
 
 
-def test_the_file_behind_a_large_transpose_goes_with_the_scan(tmp_path, monkeypatch):
+def test_a_large_transpose_has_no_named_file_to_leave_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(views, "SMALL_BYTES", 0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     np.savetxt(tmp_path / "a.txt", X)
     found = scan(tmp_path / "a.txt", transpose=True)
     assert_array_equal(values(found), X.T)
-    assert len(list(tmp_path.iterdir())) == 2
-    del found
-    gc.collect()
+    assert found.matrix().on_disk
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_parquet_needs_no_temporary_file_when_memory_can_be_spared(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "OPEN_BYTES", 1)
+    monkeypatch.setattr(scanning, "CHUNK_CELLS", 1)
+    monkeypatch.setattr(parquet, "spill", lambda *_: pytest.fail("spilled"))
+    pq.write_table(pa.table(list(X.T), names=[f"x{j}" for j in range(X.shape[1])]), tmp_path / "t.parquet")
+    chunks = scan([tmp_path / "t.parquet"] * 2).matrix().for_pass(2**30)
+    assert_array_equal(np.concatenate(list(chunks)), np.vstack([X, X]))
+
+
+def test_parquet_categories_partitions_and_repeated_names(tmp_path):
+    frame = pd.DataFrame({"a": [1.0, 2.0], "b": [3.0, 5.0], "kind": pd.Categorical([1, 2]), "year": 2020})
+    frame.to_parquet(tmp_path / "parts", partition_cols=["year"])
+    found = scan(tmp_path / "parts")
+    assert (found.feature_names, found.label_names) == (["a", "b"], ["kind"])
+    assert "the folders' names hold them: year" in found.summary()
+    pq.write_table(pa.table([[1], [2]], names=["a", "a"]), tmp_path / "twice.parquet")
+    with pytest.raises(ValueError, match="several columns named 'a'"):
+        scan(tmp_path / "twice.parquet")
+
+
+def test_the_summary_says_that_packed_values_are_not_unpacked(tmp_path):
+    with h5py.File(tmp_path / "t.h5", "w") as file:
+        file.create_dataset("X", data=X).attrs["_FillValue"] = -999
+    assert "without applying _FillValue" in scan(tmp_path / "t.h5").summary()

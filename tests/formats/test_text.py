@@ -17,11 +17,13 @@ PLAIN = "\n".join(LINES) + "\n"
 BARE = "".join(line.partition(",")[2] + "\n" for line in LINES[1:])
 
 
-@pytest.fixture(params=["in one piece", "in blocks, with pandas"])
+@pytest.fixture(params=["in one piece", "in blocks, with pandas", "in blocks, with NumPy"])
 def save(request, tmp_path, monkeypatch):
     if request.param != "in one piece":
         monkeypatch.setattr(reader, "HEAD_LINES", 20)
         monkeypatch.setattr(reader, "CHUNK_CELLS", 40)
+    if "NumPy" in request.param:
+        monkeypatch.setattr(reader, "PANDAS_WIDTH", 0)
 
     def save(text, name="table.csv"):
         (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
@@ -32,6 +34,10 @@ def save(request, tmp_path, monkeypatch):
 
 def inserted(at, *lines):
     return "\n".join([*LINES[:at], *lines, *LINES[at:]]) + "\n"
+
+
+def sum_of(rows):
+    return "all," + ",".join(f"{total:.2f}" for total in rows.sum(axis=0))
 
 
 def quoted(delimiter):
@@ -130,7 +136,17 @@ def test_a_stray_word_is_quoted_with_its_place(save, line, word):
         ("1,2\n" + BARE, "line 1 has 2 names for 3 columns"),
         (BARE.replace("\n", ",x\n") + '1,2,3,"x\n4,5,6,y\n', "line 41: a quote opens"),
         ("a,b\n" + "ND,1\n" * 9 + "2.5,2\n3.5,3\n", "line 2, column 1 .*'ND'"),
-        ('a,b\n"1,200.5",1\n"2,300.5",2\n"4,100.5",7\n', "'1,200.5' is not a number"),
+        ("a;b\n8,217;1\n2,300;2\n", "'8,217' may mark decimals or thousands"),
+        ("a;b\n8.217;1\n2.300;2\n", "'8.217' may mark decimals or thousands"),
+        ("a,b\n8.217,1\n537,2\n", "'8.217' may mark decimals or thousands"),
+        ("a,b,c\n" + BARE.replace(".", ","), "line 1 has 3 names for 6 columns"),
+        ("site a b c\n" + PLAIN.partition("\n")[2].replace(",", " "), "4 names for 5 columns"),
+        ("a,b\n1.5 kg,1\n2.5 kg,2\n", "'1.5 kg' is not a number"),
+        ("a,b\n1.5±0.1,1\n2.5±0.2,2\n", "'1.5±0.1' is not a number"),
+        (inserted(30, '",1,2,3', '",4,5,6'), "line 31: a quote opens, and takes in the numbers down to line 32"),
+        (inserted(1, "", ",kg,m,s"), "two header rows"),
+        ("land,2019,2020\nA,1500,3000\nB,2500,1000\nC,1700,900\n", "--header or --no-header"),
+        ("gene,30,45,60\n" + PLAIN.partition("\n")[2], "--header or --no-header"),
         ("a\tb\n1,200\t1\n2,300\t2\n", "may mark decimals or thousands"),
         ("a;b\n1,5;2,5\n1.200;3,5\n4,5;1\n", "'1.200' is not a number.*--decimal"),
         ("a,b\n" + BARE, "2 names for 3 columns"),
@@ -166,6 +182,11 @@ def test_another_encoding(save):
         (PLAIN + "Total,,,\n", 42),
         (PLAIN + "Mean,50,50,50\n", 42),
         (inserted(1, "Total,9,9,9"), 2),
+        (inserted(25, "Subtotal,9,9,9"), 26),
+        (inserted(25, "North Total,9,9,9"), 26),
+        (PLAIN + "Std. Dev.,20,20,20\n", 42),
+        (inserted(1, sum_of(X)), 2),
+        (inserted(6, sum_of(X[:5])), 7),
         (PLAIN + "all," + ",".join(f"{total:.1f}" for total in X.sum(axis=0)) + "\n\n", 42),
     ],
 )
@@ -177,8 +198,39 @@ def test_units_and_totals_name_the_flag_that_settles_them(save, text, line):
     assert_array_equal(values(found), X)
 
 
+def test_subtotals_are_named_together(save):
+    path = save("\n".join([*LINES[:4], sum_of(X[:3]), *LINES[4:9], sum_of(X[3:8]), *LINES[9:]]))
+    with pytest.raises(ValueError, match="--skip 5,11,"):
+        read(path)
+    assert_array_equal(read(path, skip=[5, 11]), X)
+
+
+@pytest.mark.parametrize(
+    ("cells", "decimal", "numbers"),
+    [
+        (["8,217", "537"], ".", [8217, 537]),
+        (["8,217", "537"], ",", [8.217, 537]),
+        (["8.217", "537"], ",", [8217, 537]),
+        (["1,447.5", "8,217"], None, [1447.5, 8217]),
+        (["1.447,5", "8.217"], None, [1447.5, 8217]),
+        (["1\xa0447,5", "\u22128 217"], None, [1447.5, -8217]),
+        (["1'447.5", "8.217"], None, [1447.5, 8.217]),
+    ],
+)
+def test_separators_of_thousands(save, cells, decimal, numbers):
+    path = save("a;b\n" + "".join(f"{cell};1\n" for cell in cells) * 15)
+    assert read(path, decimal=decimal)[:, 0].tolist() == numbers * 15
+
+
+def test_identifiers_are_labels(save):
+    found = scan(save("sample_id,PatientID,date,lipid,RAPID\n1,7,45301,2.5,1\n2,9,45302,3.5,0\n"))
+    assert found.feature_names == ["lipid", "RAPID"]
+
+
 def test_what_only_looks_like_totals(save):
     assert len(read(save(PLAIN + "Total,1,2,3\n"), keep_totals=True)) == 41
+    assert len(read(save(inserted(9, "Total protein,1,2,3", "SD,3,1,2")))) == 42
+    assert len(read(save("a,b\n1,0\n0,1\n1,1\n2,2\n0,0\n"))) == 5
     assert len(read(save(PLAIN + "average,1,2,3\naverage,3,1,2\n"))) == 42
 
 

@@ -4,9 +4,8 @@ import contextlib
 import csv
 import math
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +16,13 @@ from gpupca.formats.refusals import Unreadable
 SPACES = " "  # as a delimiter: any run of spaces and tabs
 DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", SPACES: "spaces"}
 GAPS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "?", "."])
-NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?|[.,]\d+|\d+\.)([eE][-+]?\d+)?")
-# A comma that may as well separate thousands.
-GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+NUMBER = re.compile(r"[-+\u2212]?(\d+([.,]\d+)?|[.,]\d+|\d+\.)([eE][-+]?\d+)?")
+_MARKS = (".", ","), (",", ".")  # of decimals and of thousands
+# Numbers with separators of thousands, by their decimal mark.
+GROUPED = {
+    mark: re.compile(rf"[-+\u2212]?[1-9]\d{{0,2}}([{other}'\u2019\s])\d{{3}}(\1\d{{3}})*([{mark}]\d+)?")
+    for mark, other in _MARKS
+}
 
 
 class Row(NamedTuple):
@@ -33,6 +36,7 @@ class Dialect:
     delimiter: str
     decimal: str = "."
     skip: Collection[int] = ()
+    thousands: bool = False  # whether the other mark is known to separate them: from the user, or from 1,234.5
 
     def split(self, line: str) -> list[str]:
         return next(self._reader(iter([line])), [])
@@ -45,8 +49,18 @@ class Dialect:
             if any(map(str.strip, cells)):
                 if reader.line_num > len(lines):
                     raise Unreadable(f"{self.path}, line {start:,}: a quote opens and is never closed.")
+                if first + reader.line_num > start + 1 and self._swallows_rows(cells):
+                    raise Unreadable(
+                        f"{self.path}, line {start:,}: a quote opens, and takes in the numbers down to line "
+                        f"{first + reader.line_num - 1:,}. Remove it."
+                    )
                 yield Row(start, cells)
             start = first + reader.line_num
+
+    def _swallows_rows(self, cells: Sequence[str]) -> bool:
+        """Whether a cell of several lines is rather some rows between two stray quotes, such as ditto marks."""
+        inner = [re.split(f"[\n{re.escape(self.delimiter)}]", cell) for cell in cells if "\n" in cell]
+        return any(len(parts) > len(cells) and 3 * sum(map(_is_figure, parts)) >= len(parts) for parts in inner)
 
     def _reader(self, lines: Iterator[str]) -> Any:
         if self.delimiter == SPACES:
@@ -69,10 +83,14 @@ class Dialect:
     def _number(self, cell: str) -> float | None:
         if cell in GAPS:
             return math.nan
+        if cell[0].isalpha() and cell[0] not in "iInN":  # a word, known without the cost of an exception
+            return None
+        if (grouped := GROUPED[self.decimal].fullmatch(cell)) and (self.thousands or grouped[1] not in ".,"):
+            cell = cell.replace(grouped[1], "")
         if "_" in cell or (self.decimal == "," and "." in cell):
             return None
         try:
-            return float(cell.replace(self.decimal, "."))
+            return float(cell.replace(self.decimal, ".").replace("\u2212", "-"))
         except ValueError:
             return None
 
@@ -89,21 +107,34 @@ def find_delimiter(path: Path, lines: Sequence[str]) -> str:
     return SPACES if scores[SPACES] > scores[best] and (decimal_commas or not scores[best]) else best
 
 
-def find_decimal(dialect: Dialect, rows: Sequence[Row]) -> str:
-    """The mark that most of the numbers have."""
-    numbers = [(row.line, c) for row in rows for c in map(str.strip, row.cells[:500]) if NUMBER.fullmatch(c)]
-    marks = Counter(mark for _, cell in numbers for mark in ".," if mark in cell)
-    if marks[","] <= marks["."]:
-        return "."
-    commas = [(line, cell) for line, cell in numbers if "," in cell]
-    if dialect.delimiter != ";" and all(GROUPED.fullmatch(cell) for _, cell in commas):
-        raise Unreadable(
-            f"{dialect.path}, line {commas[0][0]:,}: the comma in {commas[0][1]!r} may mark decimals or thousands. "
-            "For decimals, say --decimal , and for thousands, save the numbers without separators."
-        )
-    return ","
+def with_decimal(dialect: Dialect, rows: Sequence[Row]) -> Dialect:
+    """With the mark that most of the numbers have, unless it may as well separate thousands in every one."""
+    cells = ((row.line, column, cell.strip()) for row in rows for column, cell in enumerate(row.cells[:500]))
+    numbers = [place for place in cells if _is_figure(place[2])]
+    marked = {mark: [place for place in numbers if _last_mark(place[2]) == mark] for mark in ".,"}
+    sure = {mark: [c for *_, c in marked[mark] if not GROUPED[other].fullmatch(c)] for mark, other in _MARKS}
+    mark, other = max(_MARKS, key=lambda marks: (len(sure[marks[0]]), len(marked[marks[0]])))
+    if marked[mark] and not sure[mark]:
+        # Three decimals after a point are common. They are in doubt after semicolons, or in a column that also has 537.
+        bare = {column for line, column, cell in numbers if cell.isdecimal() and len(cell) == 3 and line > rows[0].line}
+        if mark == "," or dialect.delimiter == ";" or any(column in bare for _, column, _ in marked[mark]):
+            line, _, cell = marked[mark][0]
+            raise Unreadable(
+                f"{dialect.path}, line {line:,}: the {mark!r} in {cell!r} may mark decimals or thousands. "
+                f"Say --decimal {mark} for decimals, or --decimal {other} to read it as {cell.replace(mark, '')}."
+            )
+    return replace(dialect, decimal=mark, thousands=any(other in cell for cell in sure[mark]))
+
+
+def _last_mark(cell: str) -> str:
+    return "," if cell.rfind(",") > cell.rfind(".") else "." * ("." in cell)
 
 
 def _figures(cells: Sequence[str]) -> int:
     """How many characters are in the cells that are numbers."""
-    return sum(len(cell) for cell in map(str.strip, cells) if NUMBER.fullmatch(cell))
+    return sum(len(cell.strip()) for cell in cells if _is_figure(cell))
+
+
+def _is_figure(cell: str) -> bool:
+    cell = cell.strip()
+    return bool(NUMBER.fullmatch(cell) or GROUPED["."].fullmatch(cell) or GROUPED[","].fullmatch(cell))

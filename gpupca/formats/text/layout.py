@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from gpupca.formats.refusals import Unreadable, listed
-from gpupca.formats.table import IDENTIFIERS, ROW_NAMES, tidy
-from gpupca.formats.text.cells import GAPS, Dialect, Row
+from gpupca.formats.table import ROW_NAMES, is_identifier, tidy
+from gpupca.formats.text.cells import GAPS, SPACES, Dialect, Row
 
 Floats = np.ndarray[Any, Any]
 
-# Meant as a number, though it cannot be read as one: 1,234.5 or 12% or <0.1 or (3) or 1.5D+03.
+# Meant as a number, though it cannot be read as one: 1,234.5 or 12% or <0.1 or (3) or 1.5D+03,
+# 1.5 kg or 1.5±0.2, or marked as text for a spreadsheet.
 DRESSED = re.compile(
     r"[(<>~$€£\u2264\u2265]?\s?[-+\u2212]?[$€£]?"
     r"(\d{1,3}([,.'\s]\d{3})+|\d+|(?=[.,]\d))([.,]\d+)?([eE][-+]?\d+|[dD][-+]\d+)?\s?[-)%€,;]?"
+    r"|[-+\u2212]?\d+([.,]\d+\s?[°µa-zA-Z][°µa-zA-Z/²³]{0,7}|([.,]\d+)?\s?±.+)"
+    r"""|('|=")[-+]?\d+[.,]\d+"?"""
 )
 
 
@@ -35,6 +38,7 @@ class Head:
 
     def __init__(self, dialect: Dialect, rows: Sequence[Row]) -> None:
         self.path, self.rows = dialect.path, rows
+        self.spaced = dialect.delimiter == SPACES  # Then any title has several cells.
         parsed = [dialect.numbers(row.cells) for row in rows]
         self.values = [values for values, _ in parsed]
         self.words = [
@@ -73,7 +77,7 @@ class Head:
 
 def find_layout(dialect: Dialect, rows: Sequence[Row], comments: Sequence[Row], header: bool | None) -> Layout:
     head = Head(dialect, rows)
-    numeric = np.setdiff1d(np.arange(head.width), head.text_columns(head.body[1:] or head.body))
+    numeric = np.delete(np.arange(head.width), head.text_columns(head.body[1:] or head.body))
     used = numeric[np.any([head.figures[i][numeric] for i in head.body], axis=0)]
     first = next((i for i in head.body if 2 * head.figures[i][used].sum() > len(used)), head.body[0])
     comment = None if header is False else _commented_header(head, comments, rows[first].line)
@@ -82,9 +86,11 @@ def find_layout(dialect: Dialect, rows: Sequence[Row], comments: Sequence[Row], 
     if start == len(rows):
         raise Unreadable(f"{head.path} has a header and no rows of numbers.")
     title = comment if at is None else rows[at]
+    if title is None and header is None and start and not head.spaced:
+        _check_title(head, rows[start - 1], head.words[start - 1])
     text = head.text_columns(range(start, len(rows)))
     names = None if title is None else _names(head, title, start, text)
-    text += [i for i, name in enumerate(names or ()) if name.lower() in IDENTIFIERS and i not in text]
+    text += [i for i, name in enumerate(names or ()) if is_identifier(name) and i not in text]
     notes = [f"header: line {title.line:,}" if title else "header: none"]
     if above := [row.line for row in rows[: start if at is None else at]]:
         notes.append(f"left out above the table: line {listed(above)}")
@@ -94,6 +100,15 @@ def find_layout(dialect: Dialect, rows: Sequence[Row], comments: Sequence[Row], 
 def _filled(cells: Sequence[str]) -> int:
     """The length of a row without its trailing separators."""
     return next((i + 1 for i in reversed(range(len(cells))) if cells[i].strip()), 0)
+
+
+def _check_title(head: Head, row: Row, words: Sequence[int]) -> None:
+    """Several words right above a table with no header are rather a header that does not fit it."""
+    if len(words) == _filled(row.cells) > 1:
+        raise Unreadable(
+            f"{head.path}, line {row.line:,} has {len(words):,} names for {head.width:,} columns. If numbers hold the "
+            f"delimiter, as in 1,5 or 1,200, save the table with tabs. If the line is a title, say --skip {row.line}."
+        )
 
 
 def _is_data(head: Head, i: int, used: Floats) -> bool:
@@ -107,9 +122,9 @@ def _is_data(head: Head, i: int, used: Floats) -> bool:
 def _header(head: Head, first: int, used: Floats, certain: bool) -> int | None:
     """Which row is the header, if any. `first` is the first row that is mostly numbers."""
     candidates = [i for i in range(first) if _could_name(head, i, used, certain)]
-    if len(candidates) > 1 and head.rows[candidates[-2]].line + 1 == head.rows[candidates[-1]].line:
+    if len(candidates) > 1 and candidates[-2] + 1 == candidates[-1]:
         upper, lower = (head.rows[i] for i in candidates[-2:])
-        if len(upper.cells) > 1:
+        if len(upper.cells) > 1 and (upper.line + 1 == lower.line or not head.spaced):
             raise Unreadable(
                 f"{head.path} has two header rows: line {upper.line} ({listed(upper.cells, 3)}) and line {lower.line} "
                 f"({listed(lower.cells, 3)}). If the second is a row of units, say --skip {lower.line}. If the first "
@@ -146,20 +161,28 @@ def _is_numeric_header(head: Head, first: int, used: Floats) -> bool:
         far = len(rest) > 2 and ((top > high + 2 * (high - low)) | (top < low - 2 * (high - low))).mean() > 0.5
         whole = bool((top % 1 == 0).all())
         counts = top[0] in (0, 1) and (steps[0] == 1).all() and not (steps[1:] == 1).all(axis=1).any()
-        unlike = far or counts or (whole and len(top) > 2 and (rest % 1 > 0).mean() > 0.5)
+        years = whole and _within_years(top).all() and _within_years(rest).mean() < 0.5
+        unlike = far or counts or years or (whole and len(top) > 2 and (rest % 1 > 0).mean() > 0.5)
     alone = ordered[0] and len(top) >= 8 and not ordered[1:].any()
     corner = not head.rows[first].cells[0].strip() and all(
         head.rows[i].cells[0].strip() for i in head.body if i > first
     )
     if unlike and (alone or (ordered[0] and corner)):
         return True
-    if alone or (ordered[0] and unlike) or (far and whole and len(set(top.tolist())) == len(top)):
+    # A word such as gene, above labels that all have a number in them.
+    plain = [not re.search(r"\d", head.rows[i].cells[0]) for i in head.body if i >= first]
+    captioned = len(rest) > 2 and len(top) > 2 and plain[0] and not any(plain[1:]) and not ordered[1:].all()
+    if alone or (ordered[0] and (unlike or captioned)) or (far and whole and len(set(top.tolist())) == len(top)):
         row = head.rows[first]
         raise Unreadable(
             f"{head.path}, line {row.line:,} ({listed(row.cells, 4)}) may be a header of numbers, such as "
             "wavelengths or years, or it may be a sample. Say --header or --no-header."
         )
     return False
+
+
+def _within_years(values: Floats) -> Floats:
+    return (values >= 1900) & (values <= 2100)
 
 
 def _commented_header(head: Head, comments: Sequence[Row], start: int) -> Row | None:
@@ -171,7 +194,8 @@ def _names(head: Head, title: Row, start: int, text: Sequence[int]) -> list[str]
     names = [tidy(cell) for cell in title.cells[: max(_filled(title.cells), head.width)]]
     if len(names) < head.width:
         column = head.matrix([i for i in head.body if i >= start], np.array([0]))
-        if 0 not in text and ((column % 1 != 0).any() or len(np.unique(column)) < len(column)):
+        cells = [head.rows[i].cells[0] for i in head.body if i >= start]
+        if len(set(cells)) < len(cells) or (0 not in text and (column != column.round()).any()):
             raise Unreadable(
                 f"{head.path}, line {title.line:,} has {len(names):,} names for {head.width:,} columns, and the first "
                 f"column does not look like row names. Add the missing name, or say --skip {title.line}."

@@ -1,14 +1,14 @@
 """The rows of a text table, a block of lines at a time.
 
-`_slowly` defines what a block means, and finds the place of any fault. pandas is several times faster on large
-files, so it goes first there, and its answer is taken only when the block is plain enough to mean the same.
+`_slowly` defines what a block means, and finds the place of any fault. pandas, or NumPy on very wide tables, is several
+times faster on large files, so it goes first there. Its answer is taken only where the block must mean the same.
 """
 
 import io
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any
@@ -20,7 +20,17 @@ from gpupca.formats.refusals import Unreadable, reading
 from gpupca.formats.registry import opened
 from gpupca.formats.table import Labels, Request, Table
 from gpupca.formats.text import totals
-from gpupca.formats.text.cells import DELIMITERS, GAPS, NUMBER, SPACES, Dialect, Row, find_decimal, find_delimiter
+from gpupca.formats.text.cells import (
+    DELIMITERS,
+    GAPS,
+    GROUPED,
+    NUMBER,
+    SPACES,
+    Dialect,
+    Row,
+    find_delimiter,
+    with_decimal,
+)
 from gpupca.formats.text.layout import find_layout
 from gpupca.formats.views import CHUNK_CELLS, Chunks, Matrix, Positions, ahead
 
@@ -54,12 +64,19 @@ class TextTable(Table):
         self.kind = f"text separated by {delimiter}" + ", with decimal commas" * (self.dialect.decimal == ",")
         rows = [row for row in rows if row.line >= self.start]
         if not request.keep_totals:
-            totals.check_labels(path, rows, rows[:1], self.text)
+            totals.check_labels(path, rows, rows[:1] + rows[-6:] * whole, self.text)
+            self._check_subtotals(rows)
         cell_chars = sum(map(len, lines)) / sum(len(row.cells) for row in rows)
         self.block_chars = int(CHUNK_CELLS * min(max(cell_chars / 2, 1.5), 4))
-        self.quick = not whole and self.width <= PANDAS_WIDTH
+        self.whole = whole
         if whole:
             self.rows = len(rows)
+
+    def _check_subtotals(self, rows: Sequence[Row]) -> None:
+        columns = [column for column in range(min(self.width, 200)) if column not in self.text]
+        full = [row for row in rows if len(row.cells) >= self.width]
+        values = [self.dialect.numbers([row.cells[column] for column in columns])[0] for row in full]
+        totals.check_subtotals(self.path, [row.line for row in full], np.reshape(values, (len(full), len(columns))))
 
     @contextmanager
     def _open(self) -> Iterator[IO[str]]:
@@ -94,7 +111,8 @@ class TextTable(Table):
         if request.decimal not in (None, ".", ","):
             raise Unreadable(f"Give --decimal a point or a comma, not {request.decimal!r}.")
         kept = [line for n, line in enumerate(lines, 1) if n not in request.skip]
-        return Dialect(self.path, delimiter or find_delimiter(self.path, kept), request.decimal or ".", request.skip)
+        delimiter = delimiter or find_delimiter(self.path, kept)
+        return Dialect(self.path, delimiter, request.decimal or ".", request.skip, request.decimal is not None)
 
     def _head_rows(self, lines: list[str], whole: bool) -> list[Row]:
         rows: list[Row] = []
@@ -104,7 +122,7 @@ class TextTable(Table):
             if whole:  # Otherwise the quote may close just below the head.
                 raise
         if self.request.decimal is None:
-            self.dialect = replace(self.dialect, decimal=find_decimal(self.dialect, rows))
+            self.dialect = with_decimal(self.dialect, rows)
         return rows
 
     def _blocks(self) -> Iterator[Block]:
@@ -134,21 +152,27 @@ class TextTable(Table):
                     )
                 yield row
 
+    def _is_plain(self, block: Block) -> bool:
+        """Whether to give it to a library: the file is large, and no line of the block is to be left out."""
+        text = block.text
+        if self.whole or "\0" in text or ("#" in text and (text[0] == "#" or "\n#" in text)):
+            return False
+        return not any(block.first <= line < block.first + block.length for line in self.dialect.skip)
+
     def _frame(self, block: Block, **options: Any) -> Any:
         """The block as pandas reads it, or None where that might differ from `_rows`."""
-        text, skip = block.text, self.dialect.skip
-        if not self.quick or "\0" in text or ("#" in text and (text[0] == "#" or "\n#" in text)):
-            return None
-        if any(block.first <= line < block.first + block.length for line in skip):
+        text = block.text
+        if self.width > PANDAS_WIDTH or not self._is_plain(block):
             return None
         import pandas as pd
 
         separator = r"\s+" if self.dialect.delimiter == SPACES else self.dialect.delimiter
         options |= {"header": None, "keep_default_na": False, "skipinitialspace": " " in text, "low_memory": False}
         try:
-            return pd.read_csv(io.BytesIO(text.encode()), sep=separator, decimal=self.dialect.decimal, **options)
-        except ValueError:
+            frame = pd.read_csv(io.BytesIO(text.encode()), sep=separator, decimal=self.dialect.decimal, **options)
+        except (ValueError, OverflowError):
             return None
+        return None if len(frame) < block.length and '"' in text else frame  # A quote may have taken in some rows.
 
     def _is_rectangular(self, text: str, frame: Any) -> bool:
         """pandas fills a short row with gaps, and reads an extra cell of NA as it does a trailing separator."""
@@ -161,7 +185,7 @@ class TextTable(Table):
             return True
         return bool(delimiter != SPACES and '"' not in text and text.count(delimiter) == rows * (width - 1))
 
-    def _quickly(self, block: Block, positions: Positions) -> Array | None:
+    def _with_pandas(self, block: Block, positions: Positions) -> Array | None:
         frame = self._frame(block, na_values=GAPS)
         if frame is None or not self._is_rectangular(block.text, frame):
             return None
@@ -170,6 +194,19 @@ class TextTable(Table):
             return None
         values = chosen.to_numpy(np.float64)
         return None if np.isnan(values[np.isnan(values[:, 0])]).all(axis=1).any() else values  # an empty row?
+
+    def _with_numpy(self, block: Block, positions: Positions) -> Array | None:
+        """It knows no gaps but NaN, and no decimal commas."""
+        if self.dialect.decimal != "." or not self._is_plain(block) or block.text.isspace():
+            return None
+        delimiter = None if self.dialect.delimiter == SPACES else self.dialect.delimiter
+        labels: Any = {column: len for column in self.text if column not in positions}  # Any number will do.
+        lines = block.text.split("\n")
+        try:
+            values = np.loadtxt(lines, delimiter=delimiter, converters=labels, comments=None, quotechar='"', ndmin=2)
+        except ValueError:
+            return None
+        return values.take(positions, axis=1) if values.shape == (block.length, self.width) else None
 
     def _slowly(self, block: Block, positions: Positions) -> Array:
         values, count = np.empty((block.length, len(positions))), 0
@@ -184,7 +221,9 @@ class TextTable(Table):
         cell = row.cells[position].strip()
         column = f"column {position + 1}" + (f" ({self.names[position]})" if self.names else "")
         advice = "Mend the cell, or write NA for a gap."
-        if NUMBER.fullmatch(cell):
+        if mark := next((mark for mark, grouped in GROUPED.items() if grouped.fullmatch(cell)), None):
+            advice += f" If it has a separator of thousands, say --decimal {mark} to name the other mark."
+        elif NUMBER.fullmatch(cell):
             advice += f" The decimal mark is taken to be {self.dialect.decimal!r}; set it with --decimal."
         elif row.line == self.start and not self.names:
             advice += " If the line is a header, say --header."
@@ -194,35 +233,41 @@ class TextTable(Table):
         )
 
     def matrix(self, positions: Positions | None) -> Matrix:
-        return Chunks(lambda: self._chunks(self.spelled_out(positions)))
+        return Chunks(lambda _: self._chunks(self.spelled_out(positions)))
 
     def _chunks(self, positions: Positions) -> Iterator[Array]:
+        wide, checked = self.width > PANDAS_WIDTH, not self.request.keep_totals
+
         def parse(block: Block) -> tuple[Block, Array]:
-            values = self._quickly(block, positions)
+            if checked and self.text and totals.may_be_labelled(block.text):
+                totals.check_labels(self.path, list(self._rows(block)), (), self.text)
+            values = (self._with_numpy if wide else self._with_pandas)(block, positions)
             return block, self._slowly(block, positions) if values is None else values
 
-        parsed = ahead(parse, self._blocks()) if self.quick else map(parse, self._blocks())
+        # Only pandas lets other threads run.
+        parsed = map(parse, self._blocks()) if wide or self.whole else ahead(parse, self._blocks())
         filled = ((block, values) for block, values in parsed if len(values))
-        sums, rows = np.zeros(len(positions)), 0
+        sums, rows, top = np.zeros(len(positions)), 0, None
         # The last block is checked before it is given out, so that totals are named ahead of any gap in them.
         for (block, values), following in itertools.pairwise(itertools.chain(filled, [(None, None)])):
             assert block is not None and values is not None
-            rows += len(values)
+            rows, top = rows + len(values), values[0].copy() if top is None else top
             with np.errstate(invalid="ignore", over="ignore"):
                 total = values.sum(axis=0)
                 sums += np.nansum(values, axis=0) if np.isnan(total).any() else total
-            if following[0] is None and not self.request.keep_totals:
-                self._check_end(block, values[-1], sums, rows)
+            if following[0] is None and checked:
+                self._check_ends(block, top, values[-1], sums, rows)
             yield values
         self.rows = rows
 
-    def _check_end(self, block: Block, last: Array, sums: Array, rows: int) -> None:
+    def _check_ends(self, block: Block, top: Array, last: Array, sums: Array, rows: int) -> None:
         lines = block.text.split("\n")
         cut = 0 if '"' in block.text else max(len(lines) - 500, 0)  # A line may be inside quotes.
         tail = list(self.dialect.rows(lines[cut:], block.first + cut)) or list(self._rows(block))
-        totals.check_labels(self.path, tail, tail[-4:], self.text)
+        totals.check_labels(self.path, tail, tail[-6:], self.text)
         if rows > 3:
-            totals.check_sums(self.path, tail[-1].line, last, sums)
+            totals.check_sum(self.path, tail[-1].line, last, sums)
+            totals.check_sum(self.path, self.start, top, sums)
 
     def labels(self, positions: Sequence[int]) -> Iterator[Labels]:
         names, rows = self.label_names(positions), 0

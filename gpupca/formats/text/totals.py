@@ -11,30 +11,78 @@ import numpy as np
 from gpupca.formats.refusals import Unreadable
 from gpupca.formats.text.cells import Row
 
-SUMMARY = re.compile(r"((grand|sub|column)[- ]?)?(totals?|sum|summe|gesamt|mean|average|avg|median|std|sd):?", re.I)
+Floats = np.ndarray[Any, Any]
+
+TOTAL = re.compile(r"(.+ )?(grand|sub)?-?totals?:?|sub-?total\b.*", re.I)  # Spreadsheets write North Total.
+# These are also categories and names, so they count only once, and only at either end of a table.
+SUMMARY = re.compile(
+    r"(column[- ]?)?(sum|summe|gesamt|mean|average|avg|median|std|sd|st\w*\.? ?dev\w*\.?|variance|(min|max)(imum)?):?",
+    re.I,
+)
+MOST_NAMED = 100  # lines in one message
 
 
-def check_labels(path: Path, rows: Sequence[Row], suspects: Sequence[Row], text: Collection[int]) -> None:
-    """Refuse a suspect labelled Total or the like, unless other rows show that to be an ordinary category."""
+def may_be_labelled(text: str) -> bool:
+    """A quick look that spares most blocks of a large file from `check_labels`."""
+    return "otal" in text or "OTAL" in text
+
+
+def check_labels(path: Path, rows: Sequence[Row], ends: Sequence[Row], text: Collection[int]) -> None:
+    """Refuse rows labelled Total, unless all are; and those of the `ends` that alone are labelled Mean or the like."""
+    at_end = {row.line for row in ends}
     for column in text:
-        seen = Counter(row.cells[column].strip() for row in rows if column < len(row.cells))
-        for row in suspects:
-            label = row.cells[column].strip() if column < len(row.cells) else ""
-            if SUMMARY.fullmatch(label) and seen[label] == 1:
-                raise _refusal(path, row.line, f"it is labelled {label!r}")
+        labels = {row.line: row.cells[column].strip() for row in rows if column < len(row.cells)}
+        seen = Counter(labels.values())
+        totals = set(filter(TOTAL.fullmatch, seen))
+        lines = [
+            line
+            for line, label in labels.items()
+            if (label in totals and len(totals) < len(seen))
+            or (line in at_end and seen[label] == 1 and SUMMARY.fullmatch(label))
+        ]
+        if lines:
+            raise _refusal(path, lines, f"it is labelled {labels[lines[0]][:60]!r}")
 
 
-def check_sums(path: Path, line: int, last: np.ndarray[Any, Any], sums: np.ndarray[Any, Any]) -> None:
-    """Refuse a last row that in most columns is the sum of the others. `sums` includes it."""
+def check_subtotals(path: Path, lines: Sequence[int], values: Floats) -> None:
+    """Refuse rows that are the sum of those above them, back to the last such row."""
+    found: list[int] = []
+    start = 0
+    while len(found) < MOST_NAMED and (at := _first_subtotal(np.nan_to_num(values[start:]))):
+        found.append(lines[start + at])
+        start += at + 1
+    if found:
+        raise _refusal(path, found, "it is the sum of the rows above")
+
+
+def _first_subtotal(values: Floats) -> int | None:
+    rows, above = values[1:], values[:-1]
     with np.errstate(invalid="ignore", over="ignore"):
-        telling = np.isfinite(last) & ((last != 0) | (sums != 0))
-        equal = telling & np.isclose(sums - last, last, rtol=1e-3, atol=0)
-    if equal.sum() > max(telling.sum() / 2, 1):
-        raise _refusal(path, line, "it is the sum of the rows above")
+        # Among so many rows, small round numbers, and sums that cancel, agree by chance.
+        telling = (0.99 * abs(rows) > np.maximum.accumulate(abs(above))) & ((abs(rows) >= 10) | (rows % 0.5 != 0))
+        hits = np.flatnonzero(_mostly(telling & _agree(above.cumsum(axis=0), rows), rows != 0))
+    return int(hits[0]) + 1 if len(hits) else None
 
 
-def _refusal(path: Path, line: int, reason: str) -> Unreadable:
+def check_sum(path: Path, line: int, row: Floats, sums: Floats) -> None:
+    """Refuse a row that in most columns is the sum of the others. `sums` includes it."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        telling = np.isfinite(row) & ((row != 0) | (sums != 0))
+        if _mostly(telling & _agree(sums - row, row), telling):
+            raise _refusal(path, [line], "it is the sum of the other rows")
+
+
+def _agree(sums: Floats, stated: Floats) -> Floats:
+    return abs(sums - stated) <= 1e-3 * abs(stated)  # The parts may have been rounded.
+
+
+def _mostly(agreeing: Floats, among: Floats) -> Any:
+    return agreeing.sum(axis=-1) > np.maximum(among.sum(axis=-1) / 2, 1)
+
+
+def _refusal(path: Path, lines: Sequence[int], reason: str) -> Unreadable:
+    them = "it" if len(lines) == 1 else "it and those like it"
     return Unreadable(
-        f"{path}, line {line:,} looks like a row of totals: {reason}. "
-        f"Leave it out with --skip {line}, or say --keep-totals if it is a sample."
+        f"{path}, line {lines[0]:,} looks like a row of totals: {reason}. Leave {them} out with "
+        f"--skip {','.join(map(str, lines[:MOST_NAMED]))}, or say --keep-totals if it is a sample."
     )
