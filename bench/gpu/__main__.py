@@ -1,4 +1,4 @@
-"""Run the GPU tests, then time gpupca beside every installed peer. Writes results.md and results.json."""
+"""Time gpupca beside every installed peer, then run the GPU tests. Writes results.md and results.json."""
 
 import argparse
 import json
@@ -6,21 +6,23 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 from bench.gpu.workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[2]
 SECONDS = 460  # for everything
-TEST_SECONDS = 100
-TOLERANCE = 1e-4  # on a standard deviation, for float32 and 8-bit data
+TEST_SECONDS = 120  # at least: the tests also get what the timings leave
+LAST_TEST_SECONDS = 20
+SUITE = ["tests/cuda", "tests/engine", "tests/batched", "tests/estimators", "tests/matlab"]
+TOLERANCE = 1e-4  # the promise's, for float32 and 8-bit data
 UNITS = {"copy": (1e9, "GB/s"), "upload": (1e9, "GB/s"), "tf32": (1e12, "TFLOP/s")}
 
 
-def pytest(arguments, seconds, output, **environment):
+def pytest(arguments, seconds, output, environment):
     """Run pytest in a process of its own, so that a crash or a hang ends only that. Returns how it went."""
-    environment = os.environ | {"SCIPY_ARRAY_API": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | environment
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments]
+    command = [sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider", *arguments]
     with output.open("a") as file:
         try:
             done = subprocess.run(command, cwd=ROOT, env=environment, stdout=file, stderr=file, timeout=seconds)
@@ -30,30 +32,49 @@ def pytest(arguments, seconds, output, **environment):
 
 
 def measure(folder, tiny):
-    deadline = time.monotonic() + SECONDS
-    log, output = folder / "timings.jsonl", folder / "output.txt"
+    """Tiny mode has no time limit, so that a busy machine cannot fail it."""
+    deadline = time.time() + SECONDS
+    log, output = folder / "records.jsonl", folder / "output.txt"
     for path in log, output:
         path.write_text("")
-    # The other test folders, and their conftest.py, need packages that may be absent.
-    chosen = "test_cuda_devices" if tiny else "[gpu or -gpu"
-    tests = pytest(["tests/cuda", "--confcutdir=tests/cuda", "-k", chosen], TEST_SECONDS, output)
+    environment = os.environ | {
+        "GPUPCA_BENCH_MODE": "tiny" if tiny else "full",
+        "GPUPCA_BENCH_LOG": str(log),
+        "GPUPCA_BENCH_DEADLINE": "inf" if tiny else str(deadline - LAST_TEST_SECONDS),
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+
+    def run(arguments, seconds, **settings):
+        return pytest(arguments, None if tiny else max(seconds, 1), output, environment | settings)
+
+    timings = ["bench/gpu/timings.py", "--confcutdir=bench/gpu", "-p", "pytest_benchmark.plugin"]
     selections = [""] if tiny else ["test_limits", *(f"[{name}-" for name in WORKLOADS)]
     for done, selection in enumerate(selections):
-        left = deadline - time.monotonic()
-        print(f"{left:.0f} s left: {selection.strip('[-') or 'everything'}", file=sys.stderr)
-        pytest(
-            ["bench/gpu/timings.py", "--confcutdir=bench/gpu", "-k", selection],
-            max(min(left, 1.3 * left / (len(selections) - done)), 1),
-            output,
-            GPUPCA_BENCH_MODE="tiny" if tiny else "full",
-            GPUPCA_BENCH_LOG=str(log),
-        )
+        print(f"Timing {selection.strip('[-') or 'everything'}", file=sys.stderr)
+        left = deadline - TEST_SECONDS - time.time()
+        run([*timings, "-k", selection], min(left, 1.3 * left / (len(selections) - done)), SCIPY_ARRAY_API="1")
+    print("Testing", file=sys.stderr)
+    status = run([*SUITE, "-p", "bench.gpu.suite", "--continue-on-collection-errors"], deadline - time.time())
     records = [json.loads(line) for line in log.read_text().splitlines()]
     log.unlink()
-    return summarise(tests, records, tiny)
+    return summarise(status, records, tiny)
 
 
-def summarise(tests, records, tiny):
+def tally(status, records):
+    outcomes = {record["case"]: record["outcome"] for record in records if "case" in record}
+    counts = Counter(outcomes.values())
+    return {
+        "status": "none ran" if status == "passed" and not counts["passed"] else status,
+        "cases": {
+            **{outcome: counts[outcome] for outcome in ("passed", "failed", "skipped")},
+            "not reached": sum(record.get("cases", 0) for record in records) - len(outcomes),
+        },
+        "left_out": [record["left_out"] for record in records if "left_out" in record],
+    }
+
+
+def summarise(status, records, tiny):
     limits = {record["limit"]: record["rate"] for record in records if "limit" in record}
     card = next((record["card"] for record in records if "card" in record), "unknown card")
     rows = {(name, "gpupca"): {"workload": name, "contender": "gpupca"} for name in WORKLOADS}
@@ -64,11 +85,11 @@ def summarise(tests, records, tiny):
             ours, rate = rows[name, "gpupca"].get("warm"), limits.get(WORKLOADS[name].limit)
             row["ratio"] = ours and row["warm"] / ours
             row["share"] = rate and row.pop("work") / row["warm"] / rate
-            row["within_tolerance"] = row["error"] <= TOLERANCE
+            row["within_tolerance"] = row["error"] <= TOLERANCE and row["axis_error"] <= TOLERANCE
     if tiny:  # These are NumPy's times on the stand-in, and mean nothing.
         limits = dict.fromkeys(limits)
         rows = {key: row | dict.fromkeys(["cold", "warm", "ratio", "share"]) for key, row in rows.items()}
-    return {"card": card, "tests": tests, "limits": limits, "rows": list(rows.values())}
+    return {"card": card, "tests": tally(status, records), "limits": limits, "rows": list(rows.values())}
 
 
 def cell(value, form):
@@ -76,7 +97,11 @@ def cell(value, form):
 
 
 def table(results):
-    lines = [results["card"], "", f"GPU tests: {results['tests']}", ""]
+    tests = results["tests"]
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in tests["cases"].items())
+    lines = [results["card"], "", f"GPU tests: {tests['status']} ({counts})", ""]
+    if tests["left_out"]:
+        lines += [f"Left out, for want of a package: {', '.join(tests['left_out'])}", ""]
     for name, rate in results["limits"].items():
         scale, unit = UNITS[name]
         lines.append(f"- {name} limit: {cell(rate and rate / scale, '{:,.0f}')} {unit}")
@@ -87,10 +112,11 @@ def table(results):
             "",
             f"## {name}: {shape} {workload.dtype}, k={rows[0].get('k', workload.k)}. Target: {workload.target}",
             "",
-            f"| Contender | Cold | Warm | Over gpupca | Share of {workload.limit} | Error | Status |",
-            "|---|---|---|---|---|---|---|",
+            f"| Contender | Cold | Warm | Over gpupca | Share of {workload.limit} | Error | Axis error | Status |",
+            "|---|---|---|---|---|---|---|---|",
         ]
-        forms = {"cold": "{:.3g} s", "warm": "{:.3g} s", "ratio": "{:.2f}x", "share": "{:.0%}", "error": "{:.0e}"}
+        forms = {"cold": "{:.3g} s", "warm": "{:.3g} s", "ratio": "{:.2f}x", "share": "{:.0%}"}
+        forms |= {"error": "{:.0e}", "axis_error": "{:.0e}"}
         for row in rows:
             status = row["status"] if row.get("within_tolerance", True) else "outside tolerance"
             cells = [row["contender"], *(cell(row.get(key), form) for key, form in forms.items()), status]
@@ -115,7 +141,7 @@ def main():
     print(table(results))
     ours = [row for row in results["rows"] if row["contender"] == "gpupca"]
     sound = all(row.get("within_tolerance") or row["status"].startswith("skipped") for row in ours)
-    if results["tests"] != "passed" or not sound:
+    if results["tests"]["status"] != "passed" or not sound:
         sys.exit(f"gpupca failed a test or a workload. See {options.out / 'output.txt'}.")
 
 

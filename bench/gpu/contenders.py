@@ -1,4 +1,4 @@
-"""gpupca and its peers. Each is given a Case and returns the call to time, which gives variances on the host."""
+"""gpupca and its peers. Each is given a Case and returns the call to time, which gives variances and axes."""
 
 from typing import Any, NamedTuple
 
@@ -26,23 +26,23 @@ class Case(NamedTuple):
         return self.shared()
 
 
+def _pairs(model):
+    return model.explained_variance_, model.components_
+
+
 def ours(case):
-    if case.X.ndim > 2 and not hasattr(gpupca, "BatchedPCA"):
-        pytest.skip("takes no batch")
     estimator = gpupca.BatchedPCA if case.X.ndim > 2 else gpupca.PCA
     memory = "2GB" if isinstance(case.X, np.ndarray) else None
-    return lambda: case.xp.asnumpy(estimator(case.k, device="cuda", memory=memory).fit(case.X).explained_variance_)
+    return lambda: _pairs(estimator(case.k, device="cuda", memory=memory).fit(case.X))
 
 
-def _recipe(eigh, X):
-    """Centre, multiply on the shorter side, and take every eigenpair. Returns variances, rising."""
+def _recipe(eigh, X, k):
+    """Centre, multiply on the shorter side, and take every eigenpair. The k largest are returned, rising."""
     n, d = X.shape[-2:]
     X = X - X.mean(-2)[..., None, :]
-    return eigh(X.mT @ X if n >= d else X @ X.mT)[0] / (n - 1)
-
-
-def _leading(rising, k):
-    return np.asarray(rising)[..., ::-1][..., :k]
+    values, vectors = eigh(X.mT @ X if n >= d else X @ X.mT)
+    values, rows = values[..., -k:], vectors[..., -k:].mT
+    return values / (n - 1), rows if n >= d else rows @ X / values[..., None] ** 0.5
 
 
 def plain_cupy(case):
@@ -51,7 +51,7 @@ def plain_cupy(case):
         if isinstance(X, np.ndarray):
             X = case.xp.empty(X.shape, dtype=X.dtype)
             X.set(case.X)  # unlike asarray, this does not first pin a copy of the whole
-        return _leading(_recipe(case.xp.linalg.eigh, X.astype(np.float32, copy=False)).get(), case.k)
+        return _recipe(case.xp.linalg.eigh, X.astype(np.float32, copy=False), case.k)
 
     return fit
 
@@ -59,19 +59,24 @@ def plain_cupy(case):
 def plain_torch(case):
     torch = pytest.importorskip("torch", reason="not installed")
     X = torch.from_dlpack(case.shared())
-    return lambda: _leading(_recipe(torch.linalg.eigh, X.float()).cpu(), case.k)
+    return lambda: _recipe(torch.linalg.eigh, X.float(), case.k)
 
 
 def plain_jax(case):
     jax = pytest.importorskip("jax", reason="not installed")
     X = jax.numpy.from_dlpack(case.shared())
-    return lambda: _leading(_recipe(jax.numpy.linalg.eigh, X.astype(np.float32)), case.k)
+    return lambda: jax.block_until_ready(_recipe(jax.numpy.linalg.eigh, X.astype(np.float32), case.k))
 
 
 def torch_lowrank(case):
     torch = pytest.importorskip("torch", reason="not installed")
     X = torch.from_dlpack(case.shared())
-    return lambda: torch.pca_lowrank(X.float(), q=case.k)[1].cpu().numpy() ** 2 / (X.shape[-2] - 1)
+
+    def fit():
+        _, values, vectors = torch.pca_lowrank(X.float(), q=case.k)
+        return values**2 / (X.shape[-2] - 1), vectors.mT
+
+    return fit
 
 
 def sklearn_array_api(case):
@@ -84,7 +89,7 @@ def sklearn_array_api(case):
 
     def fit():
         with sklearn.config_context(array_api_dispatch=True):
-            return case.xp.asnumpy(model.fit(X.astype(np.float32, copy=False)).explained_variance_)
+            return _pairs(model.fit(X.astype(np.float32, copy=False)))
 
     return fit
 
@@ -92,7 +97,7 @@ def sklearn_array_api(case):
 def cuml(case):
     library = pytest.importorskip("cuml", reason="not installed")
     X, model = case.matrix(), library.PCA(n_components=case.k)
-    return lambda: case.xp.asnumpy(model.fit(X.astype(np.float32, copy=False)).explained_variance_)
+    return lambda: _pairs(model.fit(X.astype(np.float32, copy=False)))
 
 
 # Those that never solve a full eigenproblem come first, so that one which outlasts the clock costs the least.

@@ -1,27 +1,21 @@
 """The timings, which `python -m bench.gpu` runs under pytest-benchmark. Each result is logged as it comes."""
 
-import json
 import os
 import sys
 import time
 from contextlib import nullcontext
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from bench.gpu import workloads
 from bench.gpu.contenders import CONTENDERS, Case
+from bench.gpu.records import log, tiny
 from gpupca.backends import cuda
 from tests.standin import installed
 
-TINY = os.environ["GPUPCA_BENCH_MODE"] == "tiny"
+TINY = tiny()
 ROUND_SECONDS = 1.5  # for all of a contender's warm rounds, if more than one fits
-
-
-def log(**record):
-    with Path(os.environ["GPUPCA_BENCH_LOG"]).open("a") as file:
-        print(json.dumps(record), file=file)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +67,7 @@ def problem(request, xp):
         room = min(room, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     workload = workload.tiny() if TINY else workload.within(0.4 * room)
     X = workloads.make(xp, workload)
-    return request.param, workload, X, workloads.exact_variances(xp, X, workload.k)
+    return request.param, workload, X, workloads.exact_pairs(xp, X)
 
 
 @pytest.mark.parametrize("contender", CONTENDERS)
@@ -85,12 +79,16 @@ def test_fit(xp, benchmark, problem, contender):
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
     try:
-        variances, cold, warm = timed(xp, benchmark, CONTENDERS[contender](Case(xp, X, workload.k, TINY)))
+        pairs, cold, warm = timed(xp, benchmark, CONTENDERS[contender](Case(xp, X, workload.k, TINY)))
     except pytest.skip.Exception as reason:
         log(**row, status=f"skipped: {reason}")
         raise
     except Exception as error:
         log(**row, status=f"failed: {type(error).__name__}: {' '.join(str(error).split())[:120]}")
         raise
-    error = float(np.abs(np.sqrt(variances[: len(exact)] / exact) - 1).max())
-    log(**row, status="ok", cold=cold, warm=warm, error=error, work=workload.work)
+    error, axis_error = workloads.errors(*(on_host(xp, array) for array in pairs), *exact)
+    log(**row, status="ok", cold=cold, warm=warm, error=error, axis_error=axis_error, work=workload.work)
+
+
+def on_host(xp, array):
+    return array.get() if isinstance(array, xp.ndarray) else np.asarray(array.cpu() if hasattr(array, "cpu") else array)

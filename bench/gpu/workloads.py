@@ -7,6 +7,7 @@ import numpy as np
 
 DIRECTIONS = 300  # with variances falling as 1/i, above a noise floor
 PIECE = 2**26  # elements handled at a time
+AXIS_VALUES = 2**27  # in the exact axes that are kept
 CHECKED = 64  # matrices of a batch whose errors are measured
 
 
@@ -74,23 +75,44 @@ def make(xp, workload):
     return X
 
 
-def exact_variances(xp, X, k):
-    """The k largest, in float64, sharing no code with gpupca."""
+def exact_pairs(xp, X):
+    """Falling deviations and their axes, as many as are at hand, in float64 and sharing no code with gpupca."""
+    n, d = X.shape[-2:]
     if X.ndim == 3:
         sample = X[:CHECKED].get().astype(np.float64)
-        values = np.linalg.svd(sample - sample.mean(axis=1, keepdims=True), compute_uv=False)
-        return values[:, :k] ** 2 / (X.shape[1] - 1)
-    order = min(X.shape)
+        _, values, axes = np.linalg.svd(sample - sample.mean(axis=1, keepdims=True), full_matrices=False)
+        return values / (n - 1) ** 0.5, axes
+    order, count = min(n, d), min(n - 1, d, AXIS_VALUES // d)
     if order <= 20 * DIRECTIONS:
-        scatter = sum(block.T @ block for block in _centred_blocks(xp, X))
+        values, vectors = xp.linalg.eigh(sum(block.T @ block for block in _centred_blocks(xp, X)))
     else:
         # Subspace iteration, wider than the signal, so that each pass gains the whole gap to the noise floor.
         product = xp.random.default_rng(1).standard_normal((order, DIRECTIONS + 20))
         for _ in range(4):
             basis = xp.linalg.qr(product)[0]
             product = sum(block.T @ (block @ basis) for block in _centred_blocks(xp, X))
-        scatter = basis.T @ product
-    return xp.linalg.eigvalsh(scatter).get()[::-1][:k] / (len(X) - 1)
+        values, turn = xp.linalg.eigh(basis.T @ product)
+        vectors, count = basis @ turn, min(count, DIRECTIONS)
+    values, rows = values[-count:].get() ** 0.5, vectors[:, -count:].T.copy()
+    axes = rows.get() if n >= d else np.hstack([(rows @ block.T).get() for block in _centred_blocks(xp, X)])
+    return values[::-1] / (n - 1) ** 0.5, (axes if n >= d else axes / values[:, None])[::-1]
+
+
+def errors(variances, axes, deviations, exact_axes):
+    """The worst error of a deviation, and of an axis, each as a share of that component's deviation.
+
+    As in the promise, an axis's lean towards another counts in proportion to the gap between their deviations.
+    """
+    if variances.ndim > 1:
+        variances, axes = variances[:CHECKED], axes[:CHECKED]
+    falling = np.argsort(-variances, axis=-1)
+    found = np.sqrt(np.take_along_axis(variances, falling, axis=-1), dtype=np.float64)
+    axes = np.take_along_axis(axes, falling[..., None], axis=-2).astype(np.float64)
+    own, cosines = deviations[..., : found.shape[-1]], axes @ exact_axes.mT
+    gaps = np.minimum(abs(deviations[..., None, :] / own[..., None] - 1), 1)
+    leans = np.hypot(np.linalg.norm(cosines * gaps, axis=-1), np.linalg.norm(axes - cosines @ exact_axes, axis=-1))
+    stretch = abs(np.linalg.norm(axes, axis=-1) - 1)
+    return float(abs(found / own - 1).max()), float(np.maximum(leans, stretch).max())
 
 
 def _centred_blocks(xp, X):
