@@ -15,7 +15,7 @@ def atomic(path: PathLike) -> Iterator[Path]:
     target = Path(path).resolve()  # Write through a link, as open() would.
     if target.exists() and not target.is_file():
         raise OSError(f"Cannot write {path}: it is not a regular file. Give a file name.")
-    draft = target.with_name(f".{uuid.uuid4().hex[:12]}{''.join(target.suffixes[-2:])}")
+    draft = target.with_name(f".partial-{uuid.uuid4().hex[:8]}-{target.name[-50:]}")
     try:
         draft.touch(exist_ok=False)
         if target.exists():

@@ -48,7 +48,8 @@ def promise_used(axes, variances, X, tol=None, **preparation):
     matrix, sizes = prepared(X, **preparation)
     _, exact, vectors = np.linalg.svd(matrix, full_matrices=False)
     axes, found = np.asarray(axes, float), np.sqrt(np.asarray(variances, float))
-    k, (n, d) = len(axes), matrix.shape
+    weights = preparation.get("weights")
+    k, n, d = len(axes), len(matrix) if weights is None else np.sum(weights), matrix.shape[1]
     exact = np.append(exact, np.zeros(max(k - len(exact), 0)))
     own, allowed = exact[:k], tol * exact[:k] + 1e-12 * exact[0] + 1e-300
     eps = np.finfo(np.float32 if dtype.kind not in "biu" and is_narrow(dtype) else float).eps

@@ -139,14 +139,12 @@ def _judge(stacks: Stacks, spectra: Spectra, facts: Facts, options: Options, dty
     level = rules.null_level(xp, deviations, magnitudes, dtype, facts.count, d)
     allowed = rules.allowed_error(deviations, tol)
     live = deviations > level
-    kept = (live * (index + 1)).max(axis=1, keepdims=True)
-    # A null component that comes before a live one keeps its axis, so that must be right too.
-    passes = (errors <= allowed) | ((deviations + errors <= level) & (index >= kept))
-    error = tol * xp.where(live, errors / allowed, 0).max(axis=1)
+    shown = rules.shown(xp, deviations, level, unit**2, tol)
+    passes = (errors <= allowed) | ((deviations + errors <= level) & ~shown)
+    error = tol * xp.where(shown, errors / allowed, 0).max(axis=1)
 
     left = (shares * (possible & ~solved)).sum(axis=1, keepdims=True) + spectra.beyond * (facts.rank > count)
-    discarded = xp.where(kept == components, left * unit**2, 0)
-    deviations = xp.where(index < kept, deviations, 0)
+    discarded, deviations = left * unit**2 * shown[:, :1], xp.where(shown, deviations, 0)
     return Answers(spectra.axes, deviations, live, discarded, components, xp.where(passes.all(axis=1), error, np.inf))
 
 

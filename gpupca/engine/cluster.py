@@ -58,7 +58,8 @@ def connected(address: str, options: Options) -> Iterator[None]:
         if address == "local":
             cores, on_cpu = CPU.lanes(), backends.choose(options.device, None, True) is CPU
             shape = (cores, 1) if on_cpu else (1, cores)  # Every process would claim the same card.
-            cluster = opened.enter_context(local_cluster(*shape))
+            # With keys of its own, or any user of the machine could have the workers run code.
+            cluster = opened.enter_context(local_cluster(*shape, security=True))
         try:
             opened.enter_context(Client(cluster))
         except (OSError, ValueError) as error:

@@ -6,7 +6,7 @@ from gpupca.backends.base import Array, Backend
 from gpupca.engine.kernels import Arithmetic, Kernel, Projection
 from gpupca.model import Model, gaussian, rules
 from gpupca.sources.dtypes import F64
-from gpupca.sources.sparse import is_sparse, with_values
+from gpupca.sources.sparse import is_sparse, summed, with_values
 
 
 class _Diagnostic(Kernel):
@@ -60,9 +60,7 @@ class _Diagnostic(Kernel):
     def _sparse_q(self, block: Array, scores: Array) -> Array:
         """The square expanded, since the residual itself is dense. Stored axes are not exactly orthonormal."""
         xp, matmul, offset = self.backend.xp, self.backend.matmul, self._projection.offset[:, None]
-        if not block.has_canonical_format:  # Duplicate entries must be added before they are squared.
-            block = block.copy()
-            block.sum_duplicates()
+        block = summed(block)
         whole = matmul(with_values(block, block.data**2), xp.ones(offset.shape)) - 2 * matmul(block, offset)
         held = (scores * (2 * scores - matmul(scores, self._overlaps))).sum(axis=1)
         return abs(whole[:, 0] + (offset**2).sum() - held)

@@ -17,7 +17,6 @@ from gpupca.model import Model, Report
 from gpupca.solvers import running
 from gpupca.solvers.spectrum import Wanted
 from gpupca.sources.base import ROWS, Cut, Source
-from gpupca.sources.dtypes import default_tol
 from gpupca.views.moments import Recipe
 from gpupca.views.reader import Reader
 from gpupca.views.rows import RowView, padded_rows
@@ -30,19 +29,17 @@ _LARGE_ORDER = 3000  # from which the eigenproblem alone repays starting a GPU
 class Digest:
     summary: running.Summary
     rows: int  # that have any weight
-    dtype: np.dtype[Any]  # of the first chunk, which settles the default tol
+    dtype: np.dtype[Any]  # that holds every chunk
+    tol: float  # the coarsest that any chunk was summarised for
     rung: Rung  # the last chunk's; the next starts from it
     device: str
 
     def merge(self, other: "Digest") -> "Digest":
-        return replace(other, summary=self.summary.merge(other.summary), rows=self.rows + other.rows, dtype=self.dtype)
-
-    def join(self, other: "Digest") -> "Digest":
-        """With the digest of another stream. The whole can be only as accurate as the coarser was asked to be."""
-        return replace(self.merge(other), dtype=max(self.dtype, other.dtype, key=default_tol))
+        dtype, tol = np.result_type(self.dtype, other.dtype), max(self.tol, other.tol)
+        return Digest(self.summary.merge(other.summary), self.rows + other.rows, dtype, tol, other.rung, other.device)
 
     def model(self, options: Options, names: tuple[str, ...] | None) -> Model:
-        summary, d = self.summary, len(self.summary.origin)
+        summary, d, options = self.summary, len(self.summary.origin), replace(options, tol=self.tol)
         request = request_for(options, self.dtype, Size(self.rows, summary.count, d), summary.count != self.rows)
         backend, moments = backends.choose(options.device, None, d >= _LARGE_ORDER), summary.moments(request.recipe)
         moments.check_range(FLOAT64.dtype)
@@ -66,7 +63,7 @@ def absorb(
 ) -> Digest | None:
     """The digest with one more chunk in it, by the cheapest arithmetic that is safe for that chunk."""
     (n, d), asked = chunk.shape, options.n_components
-    dtype, past = (before.dtype, before.summary) if before else (chunk.dtype, None)
+    dtype, past = (np.result_type(before.dtype, chunk.dtype), before.summary) if before else (chunk.dtype, None)
     count = d if asked in (None, "mle") or options.share else min(int(asked), d)
     wanted = Wanted(count, options.share, options.tolerance(dtype))
     # The rows so far are the best guess of how many are to come, and so of whether a GPU will repay its start.
@@ -83,7 +80,7 @@ def absorb(
 
         def attempt(rung: Rung | None) -> Digest:
             summary = running.by_products(view, rung, wanted, past, merges) if rung else running.by_qr(view)
-            return Digest(summary, size.rows, dtype, rung or FLOAT64, plan.backend.name)
+            return Digest(summary, size.rows, dtype, wanted.tol, rung or FLOAT64, plan.backend.name)
 
         rungs = [] if options.solver == "full" else usable_rungs(plan, frame, options)
         if before and before.rung in rungs:

@@ -131,7 +131,7 @@ def row_weights(weights: Any, rows: int | None) -> Array | None:
         raise ValueError(
             f"sample_weight has shape {weights.shape}, but there must be one weight for each of the rows ({rows})."
         )
-    bad = np.flatnonzero(~((weights >= 0) & (weights < np.inf)))
-    if len(bad):
+    if not 0 <= weights.min(initial=0) <= weights.max(initial=0) < np.inf:
+        bad = np.flatnonzero(~((weights >= 0) & (weights < np.inf)))
         raise ValueError(f"sample_weight[{bad[0]}] is {weights[bad[0]]}, but a weight must be finite and not negative.")
     return weights

@@ -77,7 +77,7 @@ def fit_source(source: Source, options: Options, weights: Array | None) -> Model
 
 def usable_rungs(plan: Plan, frame: Frame, options: Options) -> list[Rung]:
     """A rung of 16-bit blocks is exact only on values that are as they were stored, but for a shift."""
-    as_stored = frame.roots is None and frame.fill is None and options.scale is False
+    as_stored = frame.weights is None and frame.fill is None and options.scale is False
     return [rung for rung in plan.rungs if as_stored or rung.dtype.itemsize >= 4]
 
 

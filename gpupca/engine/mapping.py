@@ -53,6 +53,10 @@ def apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: An
         return out
     if out is not None:
         target = _checked_target(out, None if isinstance(matrix, Stream) else matrix.shape[0], width)
+        if isinstance(data, np.ndarray) and isinstance(target, np.ndarray) and np.shares_memory(data, target):
+            raise ValueError(
+                "out shares memory with the input, which a failure would leave spoilt. Give another array."
+            )
         _checked_target(target, _fill(kind, model, matrix, options, target), width)
         return out
     if isinstance(matrix, Stream):

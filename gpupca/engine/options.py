@@ -29,6 +29,7 @@ class Options:
     tol: float | None = None
     device: str = "auto"
     memory: Any = None  # bytes, or text such as "2GB"
+    memory_share: float = 1.0  # of that, for a step whose caller holds the rest
     progress: bool = False
     threads: int | None = None
     seed: int = 0

@@ -41,13 +41,15 @@ def choose_backend(source: Source, options: Options, cpu_seconds: float, repeats
 def budget(backend: Backend, options: Options, needed: float = math.inf) -> float:
     """Bytes of working memory. A job that needs little does not depend on what is free."""
     if options.memory is not None:
-        return options.memory
+        return options.memory * options.memory_share
     if needed <= AMPLE:
         return AMPLE
     return CPU.free_memory() // 2 if backend is CPU else backend.free_memory() * 4 // 5
 
 
 def refusal(needed: float, memory: float, options: Options, mend: str = "") -> BudgetError:
+    if options.memory:
+        needed, memory = needed / options.memory_share, options.memory
     limit = f"memory={format_bytes(memory)} is allowed" if options.memory else f"{format_bytes(memory)} can be spared"
     return BudgetError(
         f"This job needs {format_bytes(needed)} of working memory, but only {limit}. "

@@ -7,7 +7,9 @@ import numpy as np
 
 from gpupca.backends.base import Array
 from gpupca.engine.options import Options
+from gpupca.model.output import require_room
 from gpupca.solvers.spectrum import Wanted
+from gpupca.sources.dtypes import is_narrow
 from gpupca.views.moments import Recipe
 
 
@@ -62,5 +64,6 @@ def request_for(options: Options, dtype: np.dtype[Any], size: Size, weighted: bo
             f"n_components={asked} must be between 1 and min(n_samples, n_features)={most}: the input has "
             f"n_samples={samples} and n_features={size.features}. Ask for {most} or fewer."
         )
+    require_room((components or 1, size.features), 4 if is_narrow(dtype) else 8, "Ask for fewer components.")
     wanted = Wanted(min(components or rank, rank), options.share, options.tolerance(dtype))
     return Request(recipe_for(options, dtype, size.features), wanted, components, rank)

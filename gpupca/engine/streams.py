@@ -33,6 +33,8 @@ def chunks(matrix: Source | Stream, features: Any = None) -> Iterator[Source]:
     """A stream's chunks, or a source as one chunk."""
     for chunk in matrix.for_pass() if isinstance(matrix, Stream) else [matrix]:
         if not (isinstance(chunk, (list, np.ndarray)) and np.shape(chunk[:1]) == (0,)):  # a bare empty batch
+            if isinstance(chunk, (tuple, list)) and {len(getattr(part, "shape", ())) for part in chunk} >= {1, 2}:
+                raise ValueError("A chunk is a pair such as (X, y). Yield X alone: (X for X, y in loader).")
             yield open_source(chunk, features)
 
 
@@ -90,7 +92,7 @@ class Accumulator:
             )
         state = replace(self, options=replace(self.options, progress=False), names=self.names or other.names)
         if other.digest:
-            state = replace(state, digest=self.digest.join(other.digest) if self.digest else other.digest)
+            state = replace(state, digest=self.digest.merge(other.digest) if self.digest else other.digest)
         for part, weights in (*other.kept, *other.pending):
             state = state.add(part, weights)
         totals: dict[str, Any] = {"rows": self.rows + other.rows, "seconds": state.seconds + other.seconds}
@@ -153,11 +155,11 @@ class Accumulator:
             if n >= batch and not self.keeps_rows:
                 digest = absorb(self.digest, chunk, weights, self._inner_options(), self.merges)
                 return replace(self, rows=self.rows + n, digest=digest)
-            for span in Cut(ROWS, batch).spans(n):
+            for span in chunk.spans(Cut(ROWS, batch)):
                 state = state._hold(Window(chunk, span), None if weights is None else weights[span])
                 crowded = len(state.pending) >= _MOST_PENDING and state.pending_rows >= self.features
-                if state.pending_rows >= batch or crowded:
-                    state = state._flush()
+                if state.pending_rows >= batch or crowded or (self.keeps_rows and n > batch):
+                    state = state.flushed()
         except BadValue as bad:
             raise BadValue(bad.value, state.rows + bad.row, bad.column) from None
         return state
@@ -175,7 +177,8 @@ class Accumulator:
     def _batch(self) -> tuple[Source, Array | None]:
         return open_source(stack([block for block, _ in self.pending])), _join_weights(self.pending)
 
-    def _flush(self) -> "Accumulator":
+    def flushed(self) -> "Accumulator":
+        """With nothing pending."""
         (source, weights), state = self._batch(), replace(self, pending=(), pending_rows=0)
         if not self.keeps_rows:
             return replace(state, digest=absorb(self.digest, source, weights, self._inner_options(), self.merges))
@@ -187,7 +190,7 @@ class Accumulator:
 
     def _inner_options(self) -> Options:
         """Half the memory is for what this holds."""
-        return replace(self.options, memory=self.options.memory and max(self.options.memory // 2, 1))
+        return replace(self.options, memory_share=0.5)
 
 
 def _join_weights(parts: tuple[tuple[Any, Array | None], ...]) -> Array | None:

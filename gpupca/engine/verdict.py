@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpupca.backends.base import FLOAT64, Array
-from gpupca.backends.cpu import CPU
+from gpupca.backends.base import Array
+from gpupca.engine.axes import finish, orthonormalise
 from gpupca.engine.options import Options
 from gpupca.engine.request import Request
 from gpupca.errors import PrecisionError
 from gpupca.model import Model, Report, rules
+from gpupca.solvers.rounding import LEAST_REST
 from gpupca.solvers.spectrum import Spectrum
 from gpupca.sources.dtypes import F32, F64, result_dtype
 from gpupca.views.moments import Moments
 
 AxesFinder = Callable[[Array, Array, int, np.dtype], Array]
-_PIECE = 2**20  # values of a wide model that are worked on at once
 
 
 class Answer(NamedTuple):
@@ -37,35 +37,39 @@ def judge(spectrum: Spectrum, moments: Moments, request: Request, find_axes: Axe
     allowed, magnitude = rules.allowed_error(deviations, tol), moments.magnitude
 
     def null_level(magnitudes: Array) -> Array:
-        level = rules.null_level(np, deviations, magnitudes, moments.recipe.dtype, moments.count, len(magnitude))
-        doubtful = ~((errors <= allowed) | (deviations + errors <= level))
-        if doubtful.any():
-            raise PrecisionError(f"component {doubtful.argmax() + 1} is too small beside the first for its rounding")
-        return level
+        return rules.null_level(np, deviations, magnitudes, moments.recipe.dtype, moments.count, len(magnitude))
+
+    def require(passes: Array) -> None:
+        if not passes.all():
+            raise PrecisionError(f"component {passes.argmin() + 1} is too small beside the first for its rounding")
 
     leaves_some = len(deviations) < request.rank
     if coarse:
         _check_shares(spectrum, request.wanted.share, leaves_some)
-    clear = deviations > null_level(magnitude.max())  # The most lenient level first: axes may cost a pass.
+    level = null_level(magnitude.max())  # The most lenient level first: axes may cost a pass.
+    require((errors <= allowed) | (deviations + errors <= level))
     found = int(np.count_nonzero(deviations > rules.FLOOR * deviations[:1]))
-    count = request.components or max(len(deviations), 1)
     narrow = coarse and found and rules.float32_suffices(deviations[0], deviations[found - 1], 4 * tol)
+    count = request.components or max(len(deviations), 1)
     axes = find_axes(spectrum.vectors[:, :found], spectrum.values[:found], count, F32 if narrow else F64)
 
-    live = np.zeros(count, bool)
-    live[: len(clear)] = clear
-    if not clear.all():
-        own = axes[: len(clear)]
+    if (deviations <= level).any():
+        own = axes[: len(deviations)]
         lengths = np.einsum("ij,ij->i", own, own, dtype=F64) + 1e-300
-        live[: len(clear)] = deviations > null_level(np.sqrt(np.einsum("ij,ij,j->i", own, own, magnitude**2) / lengths))
-    kept = len(np.trim_zeros(live, "b")) if not live.all() else count
-    error = tol * (errors[:kept] / allowed[:kept])[live[:kept]].max(initial=0.0)
+        level = null_level(np.sqrt(np.einsum("ij,ij,j->i", own, own, magnitude**2) / lengths))
+    discarded = spectrum.rest / moments.freedom * leaves_some
+    shown = rules.shown(np, deviations, level, (deviations**2).sum() + discarded[0], tol)
+    require((errors <= allowed) | ((deviations + errors <= level) & ~shown))
+
+    kept = int(shown.sum())
     if spectrum.vectors.shape[0] != len(magnitude) or axes.dtype == F32:
-        _orthonormalise(axes[:kept], tol, coarse)
-    padded = np.zeros(count)
-    padded[:kept] = deviations[:kept]
-    _finish_axes(axes, kept, moments.energy == 0)
-    return Answer(axes, padded, live, spectrum.rest / moments.freedom * (kept == count and leaves_some), float(error))
+        orthonormalise(axes[:kept], tol, coarse)
+    axes = axes[: request.components or max(kept, 1)]
+    finish(axes, kept, moments.energy == 0)
+    padded, live = np.zeros(len(axes)), np.zeros(len(axes), bool)
+    padded[:kept], live[:kept] = deviations[:kept], (deviations > level)[:kept]
+    error = float(tol * (errors[:kept] / allowed[:kept]).max(initial=0.0))
+    return Answer(axes, padded, live, discarded if kept else 0 * discarded, error)
 
 
 def _check_shares(spectrum: Spectrum, share: float | None, leaves_some: bool) -> None:
@@ -74,31 +78,8 @@ def _check_shares(spectrum: Spectrum, share: float | None, leaves_some: bool) ->
     total = held[-1:].sum() + spectrum.rest[0]
     if share is not None and (abs(held - share * total) < 2e-7 * total).any():
         raise PrecisionError("the fraction falls too near a boundary between components")
-    if leaves_some and 0 < spectrum.rest[0] < 1e-5 * total:
+    if leaves_some and 0 < spectrum.rest[0] < LEAST_REST * total:
         raise PrecisionError("the variance left out is too small to measure")
-
-
-def _orthonormalise(axes: Array, tol: float, coarse: bool) -> None:
-    """Axes found as A.T @ u / s show the real error of u in their overlaps. Weak ones lean towards strong ones."""
-    overlaps = CPU.cross(axes.T, FLOAT64).astype(F64)
-    skew = abs(overlaps - np.eye(len(axes))).max(initial=0.0)
-    if not skew <= (tol if coarse else 0.1):
-        raise PrecisionError("the axes are not orthonormal")
-    if skew > max(tol / 100, 8 * np.finfo(axes.dtype).eps):
-        mend = np.linalg.inv(np.linalg.cholesky(overlaps)).astype(axes.dtype)
-        step = max(_PIECE // len(axes), 1)
-        for start in range(0, axes.shape[1], step):
-            axes[:, start : start + step] = mend @ axes[:, start : start + step]
-
-
-def _finish_axes(axes: Array, kept: int, dead: Array) -> None:
-    if dead.any():
-        axes[:kept, dead] = 0
-    if kept < len(axes):
-        axes[kept:] = rules.null_axes(np, axes[:kept], len(axes) - kept)
-    step = max(_PIECE // axes.shape[1], 1)
-    for start in range(0, len(axes), step):
-        axes[start : start + step] *= rules.signs(np, axes[start : start + step])
 
 
 def make_model(

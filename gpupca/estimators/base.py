@@ -188,7 +188,7 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
         source = open_frame(X) if library_of(X) else None
         if source.feature_names != names if source else names is not None and _is_bare(X):
             validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
-        if source and source.shape[0] * source.shape[1] <= FEW_VALUES:  # The engine is quickest on a small array.
+        elif source and source.shape[0] * source.shape[1] <= FEW_VALUES:  # The engine is quickest on a small array.
             return source.block(ROWS, slice(0, source.shape[0]))
         return source or X
 

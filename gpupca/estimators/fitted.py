@@ -26,7 +26,7 @@ class Fitted:
     def __reduce__(self) -> tuple[Any, ...]:
         """Without the attributes, which would come back writable, and without rows that a summary can stand for."""
         rows = self.rows
-        return Fitted, (self._model, rows._flush() if rows and rows.pending and not rows.keeps_rows else rows)
+        return Fitted, (self._model, rows.flushed() if rows and rows.pending and not rows.keeps_rows else rows)
 
     @property
     def model(self) -> Model:

@@ -30,6 +30,11 @@ def _t2_limit(model: Model, level: float) -> float:
     if not k:
         return 0.0
     freedom = n - model.center
+    if freedom - k + 1 <= 0:
+        raise ValueError(
+            f"The weights add up to {n:g} rows, too few for a limit on {k} components. Rescale them to add up to the "
+            "number of rows, or keep fewer components."
+        )
     inflation = 1 + model.center / n  # The mean is an estimate too.
     return float(inflation * k * freedom / (freedom - k + 1) * fdtri(k, freedom - k + 1, level))
 

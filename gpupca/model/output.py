@@ -1,4 +1,4 @@
-"""The arrays that users are handed: their dtype, and whether there is room for a square one."""
+"""The arrays that users are handed: their dtype, and whether there is room for them."""
 
 from typing import Any
 
@@ -14,15 +14,8 @@ from gpupca.sources.dtypes import F32, F64
 def typed(values: Array, dtype: np.dtype[Any], tol: float, yardstick: Array | None = None) -> Array:
     """As `dtype`; but as float64 if float32 would lose more than `tol` of a value, or of its `yardstick`."""
     values = np.asarray(values)
-    if dtype == F64 or not rules.float32_suffices(1, 1, tol):
-        return values.astype(F64, copy=False)
     with np.errstate(all="ignore"):
-        narrow = values.astype(F32, copy=False)
-    if yardstick is None:
-        held = abs(narrow - values) <= 2.0**-23 * abs(values)
-    else:
-        held = (2.0**-24 * abs(values) <= tol * yardstick) | (narrow == values)
-    return narrow if held.all() else values
+        return values.astype(F32 if dtype != F64 and rules.float32_holds(values, tol, yardstick) else F64, copy=False)
 
 
 def typed_matrix(matrix: Array, dtype: np.dtype[Any], tol: float) -> Array:
@@ -33,9 +26,13 @@ def typed_matrix(matrix: Array, dtype: np.dtype[Any], tol: float) -> Array:
 
 
 def require_square(order: int, copies: int, mend: str) -> None:
-    """Refuse at once if that many float64 matrices of this order cannot be held."""
-    needed = 8 * copies * order**2
+    require_room((order, order), 8 * copies, mend)
+
+
+def require_room(shape: tuple[int, int], bytes_each: int, mend: str) -> None:
+    """Refuse at once if a result of this shape cannot be held."""
+    needed = bytes_each * shape[0] * shape[1]
     if needed > 2**26 and needed > CPU.free_memory():
         raise BudgetError(
-            f"A {order:,} x {order:,} result needs {needed / 1e9:,.1f} GB of memory, which is not free. {mend}"
+            f"A {shape[0]:,} x {shape[1]:,} result needs {needed / 1e9:,.1f} GB of memory, which is not free. {mend}"
         )

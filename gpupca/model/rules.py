@@ -43,16 +43,30 @@ def null_level(xp: Any, deviations: Array, magnitudes: Array, dtype: np.dtype[An
     return xp.maximum(rounding(dtype) * (1 + (d / n) ** 0.5) * magnitudes, FLOOR * deviations[..., :1])
 
 
-def null_axes(xp: Any, others: Array, count: int, orthonormalise: Callable[[Array], Array] | None = None) -> Array:
-    """`count` orthonormal rows at right angles to the rows of `others`, the same whatever found those.
+def shown(xp: Any, deviations: Array, level: Array, total: Array, tol: float) -> Array:
+    """Which components keep the variance and the axis that were found. The others, at the end, get 0 and null axes.
 
-    `orthonormalise` stands in for the Q of `xp.linalg.qr`.
+    A null one keeps them before a live one, or if it holds a share of the total, as the rounding of float32 times can.
     """
-    seeded = xp.asarray(np.random.default_rng(_NULL_SEED).standard_normal((count, others.shape[-1])))
+
+    def from_here_on(values: Array) -> Array:
+        return xp.flip(xp.flip(values, -1).cumsum(axis=-1), -1)
+
+    stored = deviations > 1e-6 * level  # Below that it is not the data's rounding but our own.
+    return from_here_on((deviations > level) | (stored & (from_here_on(deviations**2) > tol / 10 * total))) > 0
+
+
+def null_random() -> np.random.Generator:
+    """Its normal numbers, row by row, are the fixed matrix that null axes are made from."""
+    return np.random.default_rng(_NULL_SEED)
+
+
+def null_axes(xp: Any, others: Array, count: int, orthonormalise: Callable[[Array], Array]) -> Array:
+    """`count` orthonormal rows at right angles to the rows of `others`. `orthonormalise` gives the Q of a QR."""
+    seeded = xp.asarray(null_random().standard_normal((count, others.shape[-1])))
     for _ in range(2):
         seeded = seeded - (seeded @ others.swapaxes(-1, -2)) @ others
-    columns = seeded.swapaxes(-1, -2)
-    return (orthonormalise(columns) if orthonormalise else xp.linalg.qr(columns)[0]).swapaxes(-1, -2)
+    return orthonormalise(seeded.swapaxes(-1, -2)).swapaxes(-1, -2)
 
 
 def whitening_gain(xp: Any, deviations: Array, live: Array, epsilon: float) -> Array:

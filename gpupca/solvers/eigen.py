@@ -43,7 +43,7 @@ def leading(backend: Backend, matrix: Array, noise: Noise, wanted: Wanted) -> Sp
 
 def check_orthonormal(backend: Backend, vectors: Array) -> None:
     """A GPU's solver can fail without a word, leaving zeros or NaN."""
-    if not float(abs(vectors.sum(axis=1) @ vectors - 1).max()) < 1e-9:
+    if vectors.size and not float(abs(vectors.sum(axis=1) @ vectors - 1).max()) < 1e-9:
         raise PrecisionError("the eigensolver returned vectors that are not orthonormal")
 
 

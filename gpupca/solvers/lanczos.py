@@ -49,6 +49,11 @@ def expected_steps(count: int, block: int, tol: float) -> float:
     return 1.5 - 0.7 * math.log10(tol) + 3.5 * count / block
 
 
+def longest_basis(count: int, block: int) -> int:
+    """Beyond it, orthogonalising costs more than a restart loses."""
+    return max(4 * count, 2 * count + 10 * block)
+
+
 class Ritz(NamedTuple):
     values: Array  # all of them, falling
     coordinates: Array
@@ -153,7 +158,7 @@ class _Run:
     def make_room(self, ritz: Ritz, count: int) -> None:
         """Restart when memory, or the cost of a long basis, calls for it."""
         size, block = len(self.basis), len(self.block)
-        limit = min(self.limits.capacity, max(4 * count, 2 * count + 10 * block))
+        limit = min(self.limits.capacity, longest_basis(count, block))
         if size + block <= limit or limit >= self.basis.room:
             return
         keep = min(count + (limit - count) // 3, limit - block)

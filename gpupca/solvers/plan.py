@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpupca.backends.base import Backend, Speeds
-from gpupca.solvers.lanczos import block_size, expected_steps
+from gpupca.solvers.lanczos import block_size, expected_steps, longest_basis
 from gpupca.sources.base import COLUMNS, ROWS, Source
 
 _DISK = 3e9  # bytes/s
@@ -193,7 +193,7 @@ def _krylov(job: Job, machine: Machine, axis: int) -> Route:
         memory=max((machine.memory + fixed) / 2, min(machine.memory, fixed + needs.per_lane + 2**16))
     )
     size, lanes, peak = cut_to_fit(layout, axis, needs, half, each)
-    most = order if job.by_share else min(max(4 * count, 2 * count + 10 * block) + 4 * count, order)
+    most = order if job.by_share else min(longest_basis(count, block) + 4 * count, order)
     spare = max(machine.memory - peak, 0) / (2 if job.by_share else 1)
     capacity = int(min(least + spare / (vector + 40 * most), most))
     basis = min(capacity, passes * block)

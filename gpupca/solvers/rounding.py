@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gpupca.backends.base import FLOAT64, Array, Backend, Rung
 
+LEAST_REST = 1e-5  # the least share of the variance that float32 products can tell is left out
 _SAFETY = 3.0
 _UNRELATED = 1 / 64  # squared size of an unrelated pair's running sums, relative to a column's own
 _AUDIT_EVERY = 32

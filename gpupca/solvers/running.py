@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpupca.backends.base import Array, Backend, Rung
+from gpupca.backends.base import FLOAT64, Array, Backend, Rung
 from gpupca.backends.cpu import CPU
 from gpupca.errors import PrecisionError
 from gpupca.solvers import covariance, eigen, qr
-from gpupca.solvers.rounding import Noise, largest_scaled_error
+from gpupca.solvers.rounding import LEAST_REST, Noise, largest_scaled_error
 from gpupca.solvers.spectrum import Spectrum, Wanted
 from gpupca.views.base import View
 from gpupca.views.moments import Moments, Recipe
@@ -69,6 +69,8 @@ def by_products(view: View, rung: Rung, wanted: Wanted, before: Summary | None, 
             scatter = summary.scatter + (before.scatter if before else 0)
             counted = merges and wanted.share is None  # The bound for a share adds up as it is.
             least = _mean_from(backend, scatter, wanted.count) if counted else _least_wanted(scatter, wanted)
+            if least >= needed and rung != FLOAT64 and _leaves_too_little(scatter, wanted):
+                least = 0.0
         if least >= needed:
             return replace(summary, absolute=absolute, least=least)
     if not _exceeds(backend, matrix, noise.norms, 2 * error / wanted.tol):
@@ -92,10 +94,23 @@ def _least_wanted(scatter: Array, wanted: Wanted) -> float:
         return (1 - wanted.share) * scatter.trace() / order
     if 2 * wanted.count > order:
         return 0.0
-    basis = np.random.default_rng(0).standard_normal((order, wanted.count))
+    return float(_leading_from_below(scatter, wanted.count)[0])
+
+
+def _leaves_too_little(scatter: Array, wanted: Wanted) -> bool:
+    """Whether the variance beyond k, which sets the noise level and Q's limit, may be lost in float32's rounding."""
+    # A fraction reaches so steep a fall only through components that each hold more than it leaves.
+    count = wanted.count if wanted.share is None else int(1 / (1 - wanted.share)) + 1
+    held = _leading_from_below(scatter, min(count, len(scatter) - 1)).sum()
+    return bool(scatter.trace() - held < LEAST_REST * scatter.trace())
+
+
+def _leading_from_below(scatter: Array, count: int) -> Array:
+    """Lower bounds on the leading eigenvalues, rising. They are sharp where a steep fall follows."""
+    basis = np.random.default_rng(0).standard_normal((len(scatter), count))
     for _ in range(2):
         basis = np.linalg.qr(scatter @ basis)[0]
-    return float(np.linalg.eigvalsh(basis.T @ scatter @ basis)[0])
+    return np.linalg.eigvalsh(basis.T @ scatter @ basis)
 
 
 def _mean_from(backend: Backend, scatter: Array, count: int) -> float:

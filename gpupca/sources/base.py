@@ -38,8 +38,8 @@ class PerRow:
     def only(self, rows: slice) -> "PerRow":
         return PerRow(self[rows], rows.start)
 
-    def on(self, backend: Backend, dtype: Any = None) -> "PerRow":
-        return PerRow(backend.asarray(self.values, dtype), self.start)
+    def on(self, backend: Backend) -> "PerRow":
+        return PerRow(backend.asarray(self.values), self.start)
 
 
 class Source(ABC):
@@ -85,6 +85,23 @@ class Source(ABC):
     def map(self, backend: Backend, cut: Cut, work: Work[Feed], out: Sink) -> None:
         backend.map(self.blocks(cut), work, out)
 
+    def pointers(self, axis: int) -> Array | None:
+        """How many non-zeros come before each row or column, and in all, where that is at hand on the host."""
+        return None
+
+    def spans(self, cut: Cut) -> list[slice]:
+        """A cut is sized for rows of average length, so runs of much fuller ones are cut again."""
+        length, pointers = self.shape[cut.axis], self.pointers(cut.axis)
+        if pointers is None:
+            return cut.spans(length)
+        most, spans, start = 1.25 * int(pointers[-1] - pointers[0]) * cut.size / max(length, 1), [], 0
+        while start < length:
+            near = pointers[start : start + cut.size + 1]
+            stop = start + max(int(np.searchsorted(near - near[0], most, "right")) - 1, 1)
+            spans.append(slice(start, stop))
+            start = stop
+        return spans
+
     def blocks(self, cut: Cut) -> Blocks:
         def read(span: slice) -> Array:
             block = self.block(cut.axis, span)
@@ -92,7 +109,7 @@ class Source(ABC):
                 cut.tick(span.stop - span.start)
             return block
 
-        return Blocks(read, cut.spans(self.shape[cut.axis]), cut.lanes)
+        return Blocks(read, self.spans(cut), cut.lanes)
 
 
 class Window(Source):
@@ -103,7 +120,12 @@ class Window(Source):
         self.shape, self.dtype = (rows.stop - rows.start, source.shape[1]), source.dtype
         self.device, self.on_disk, self.grain = source.device, source.on_disk, source.grain
         if source.nonzeros is not None:
-            self.nonzeros = source.nonzeros * self.shape[0] // source.shape[0]
+            own = self.pointers(ROWS)
+            self.nonzeros = source.nonzeros * self.shape[0] // source.shape[0] if own is None else int(own[-1] - own[0])
+
+    def pointers(self, axis: int) -> Array | None:
+        every = self._source.pointers(ROWS) if axis == ROWS else None
+        return None if every is None else every[self._start : self._start + self.shape[0] + 1]
 
     def read(self, rows: slice, columns: slice) -> Array:
         return self._source.read(slice(self._start + rows.start, self._start + rows.stop), columns)

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from gpupca.backends.base import Array
-from gpupca.sources.base import Source
+from gpupca.sources.base import ROWS, Source
 from gpupca.sources.sparse import dense, is_sparse
 
 
@@ -42,6 +42,12 @@ class Shards(Source):
         self.grain = (max(part.grain[0] for part in parts), max(part.grain[1] for part in parts))
         if all(part.nonzeros is not None for part in self.parts):
             self.nonzeros = sum(part.nonzeros or 0 for part in self.parts)
+
+    def pointers(self, axis: int) -> Array | None:
+        each = [part.pointers(ROWS) for part in self.parts] if axis == ROWS else [None]
+        if any(pointers is None for pointers in each):
+            return None
+        return np.concatenate([[0], *map(np.diff, each)]).cumsum()  # type: ignore[arg-type]
 
     def read(self, rows: slice, columns: slice) -> Array:
         pieces = []

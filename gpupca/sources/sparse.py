@@ -8,7 +8,7 @@ import numpy as np
 from gpupca.backends.base import Array
 from gpupca.sources.array import check_matrix
 from gpupca.sources.base import COLUMNS, ROWS, Source
-from gpupca.sources.dtypes import check_real
+from gpupca.sources.dtypes import check_real, is_whole
 
 
 def is_sparse(matrix: Any) -> bool:
@@ -22,6 +22,14 @@ def dense(block: Array) -> Array:
 def with_values(block: Array, values: Array) -> Array:
     """The same pattern with other values. `astype` would sort the caller's indices in place."""
     return _compressed(type(block), values, block.indices, block.indptr, block.shape)
+
+
+def summed(block: Array) -> Array:
+    """Without duplicate entries, which must be added before they are squared."""
+    if not block.has_canonical_format:
+        block = block.copy()
+        block.sum_duplicates()
+    return block
 
 
 def transposed(block: Array) -> Array:
@@ -68,7 +76,12 @@ class SparseSource(Source):
 
     def read(self, rows: slice, columns: slice) -> Array:
         with _at_home(self.matrix, self.device):
-            return self._read(rows, columns)
+            block = self._read(rows, columns)
+            # Duplicates add up in the stored dtype, as in toarray(). In a small integer, that differs from their sum.
+            return summed(block) if is_whole(self.dtype) and self.dtype.itemsize < 4 else block
+
+    def pointers(self, axis: int) -> Array | None:
+        return self.matrix.indptr if axis == self._axis and self.device is None else None
 
     def _read(self, rows: slice, columns: slice) -> Array:
         matrix = self.matrix

@@ -1,6 +1,5 @@
 """Chunks of a stream kept in a temporary file, so that they can be read again."""
 
-import pickle
 import tempfile
 import threading
 import weakref
@@ -35,8 +34,13 @@ class Spool:
 
     def keep(self, chunk: Array) -> Source:
         """Append a host chunk."""
-        sparse = is_sparse(chunk)
-        data = np.frombuffer(pickle.dumps(chunk), np.uint8) if sparse else chunk.ravel().view(np.uint8)
+        if not is_sparse(chunk):
+            return self._append(chunk)
+        chunk = chunk.tocsr()
+        return _SparseChunk(chunk, self._append(chunk.data[None]), self._append(chunk.indices[None]))
+
+    def _append(self, chunk: Array) -> Source:
+        data = chunk.ravel().view(np.uint8)
         with self.open() as file:
             offset, written = file.seek(0, 2), 0
             try:
@@ -49,7 +53,7 @@ class Spool:
                     f"Cannot spool the stream to {tempfile.gettempdir()}: {error.strerror}. "
                     "Point TMPDIR at a larger disk, or allow more memory.",
                 ) from error
-        return _SparseChunk(self, chunk, offset) if sparse else _DenseChunk(self, chunk, offset)
+        return _DenseChunk(self, chunk, offset)
 
 
 class _DenseChunk(BytesSource):
@@ -65,19 +69,20 @@ class _DenseChunk(BytesSource):
 
 
 class _SparseChunk(Source):
+    """CSR with its values and indices on disk."""
+
     on_disk = True
 
-    def __init__(self, spool: Spool, chunk: Array, offset: int) -> None:
-        self._spool, self._offset = spool, offset
-        self.shape, self.dtype, self.nonzeros, self.grain = chunk.shape, chunk.dtype, chunk.nnz, chunk.shape
+    def __init__(self, chunk: Array, values: Source, indices: Source) -> None:
+        self._kind, self._pointers, self._parts = type(chunk), chunk.indptr, (values, indices)
+        self.shape, self.dtype, self.nonzeros, self.grain = chunk.shape, chunk.dtype, chunk.nnz, (1, chunk.shape[1])
 
-    def _load(self) -> Array:
-        with self._spool.open() as file:
-            file.seek(self._offset)
-            return pickle.load(file)  # Only this process can reach the file.
+    def pointers(self, axis: int) -> Array | None:
+        return self._pointers if axis == ROWS else None
 
     def read(self, rows: slice, columns: slice) -> Array:
-        return SparseSource(self._load()).read(rows, columns)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SparseSource, (self._load(),)
+        pointers = self._pointers[rows.start : rows.stop + 1]
+        stored = slice(int(pointers[0]), int(pointers[-1]))
+        values, indices = (part.read(slice(0, 1), stored)[0] for part in self._parts)
+        block = self._kind((values, indices, pointers - pointers[0]), shape=(len(pointers) - 1, self.shape[1]))
+        return SparseSource(block).read(slice(0, block.shape[0]), columns)

@@ -42,8 +42,7 @@ class ColumnView(View):
 
     def _unit(self) -> Array:
         """The direction in which a column's mean lies."""
-        roots = np.ones(self.order) if self.frame.roots is None else self.frame.roots.values
-        return self.backend.asarray(roots / self.count**0.5)
+        return self._weigh(self.backend.xp.full((self.order, 1), self.count**-0.5))[:, 0]
 
     def _centre(self, matrix: Array) -> Array:
         """Project the direction of the mean out of each column, in place."""
@@ -53,8 +52,8 @@ class ColumnView(View):
         return matrix
 
     def _weigh(self, matrix: Array) -> Array:
-        roots = self.frame.roots
-        return matrix if roots is None else matrix * self.backend.asarray(roots.values)[:, None]
+        weights = self.frame.weights
+        return matrix if weights is None else matrix * self.backend.asarray(weights.values, F64)[:, None] ** 0.5
 
     def finish_scatter(self, products: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
         norms = products.diagonal() ** 0.5

@@ -47,7 +47,7 @@ class Frame:
     shift: Array | None = None  # per column, from `storable`
     factor: Array | None = None  # per column
     fill: Array | None = None  # per column, for NaN
-    roots: PerRow | None = None  # the square root of each row's weight
+    weights: PerRow | None = None  # float64, or bool where rows are only dropped
 
 
 class Preparer:
@@ -58,12 +58,15 @@ class Preparer:
         narrow = dtype != F64 and is_narrow(frame.stored) and frame.fill is None
         self.exact = F32 if narrow else F64  # holds the stored values, so the shift comes before any rounding
         self.shift, self.factor = self._put(frame.shift, self.exact), self._put(frame.factor, self.exact)
-        self.fill, self.roots = self._put(frame.fill, F64), frame.roots and frame.roots.on(backend, dtype)
+        self.fill, self._weights = self._put(frame.fill, F64), frame.weights and frame.weights.on(backend)
         long = is_whole(frame.stored) and frame.stored.itemsize == 8
         self._long = long and (frame.shift is None or abs(frame.shift).max() > 2**50)
 
     def _put(self, values: Array | None, dtype: np.dtype[Any]) -> Array:
         return None if values is None else self.backend.asarray(values, dtype)
+
+    def weights(self, rows: slice) -> Array | None:
+        return None if self._weights is None else self._weights[rows].astype(self.dtype, copy=False)
 
     def filled(self, raw: Array, columns: slice = ALL) -> Array:
         if self.fill is None:
@@ -77,9 +80,9 @@ class Preparer:
     def weighted(self, block: Array, shift: Array, factor: Array | None, rows: slice = ALL) -> tuple[Array, Array]:
         """sqrt(weight) * (block - shift) * factor of a filled, dense block, and its weighted column sums."""
         block, shift = self._within_float64(block, shift)
-        if self.roots is None:
+        if (weights := self.weights(rows)) is None:
             return self.backend.shift_and_sum(block, shift, factor, self.dtype)
-        block, roots = self.backend.shift(block, shift, factor, self.dtype), self.roots[rows]
+        block, roots = self.backend.shift(block, shift, factor, self.dtype), weights**0.5
         block *= roots[:, None]
         return block, self.backend.matmul(roots[None], block)[0].astype(F64)
 

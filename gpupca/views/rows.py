@@ -86,8 +86,8 @@ class RowView(View):
                 block = preparer.plain(raw)
                 scores = backend.matmul(block, right)
                 scores -= centre  # Centring here, between the products, keeps the mean from being squared.
-                if preparer.roots is not None:
-                    scores *= preparer.roots[rows][:, None] ** 2
+                if (weights := preparer.weights(rows)) is not None:
+                    scores *= weights[:, None]
                 total += backend.matmul(transposed(block), scores)
                 mass += scores.sum(axis=0, dtype=F64)
             return total, mass
@@ -109,6 +109,6 @@ def padded_rows(rows: Array, count: int) -> Array:
 def _with_roots_first(preparer: Preparer, block: Array, rows: slice) -> Array:
     """QR projects the first column out of the others, and projecting out this one is exact centring."""
     wider = preparer.backend.xp.empty((block.shape[0], block.shape[1] + 1), order="F")
-    wider[:, 0] = 1 if preparer.roots is None else preparer.roots[rows]
+    wider[:, 0] = 1 if (weights := preparer.weights(rows)) is None else weights**0.5
     wider[:, 1:] = block
     return wider

@@ -8,7 +8,7 @@ import numpy as np
 from gpupca.backends.base import Array, Backend
 from gpupca.sources.base import PerRow
 from gpupca.sources.dtypes import F64, is_whole
-from gpupca.sources.sparse import is_sparse, transposed, with_values
+from gpupca.sources.sparse import is_sparse, summed, transposed, with_values
 from gpupca.views.frame import ALL, Frame, Preparer, storable
 from gpupca.views.reader import Reader, Tiles, add_each
 
@@ -22,12 +22,12 @@ def survey(reader: Reader, weights: Array | None, missing: str) -> tuple[Frame, 
     gaps = missing != "raise" and not is_whole(stored)
     if gaps and missing == "drop":
         complete = _complete_rows(reader)
-        weights = complete.astype(F64) if weights is None else weights * complete
+        weights = complete if weights is None else weights * complete
     if weights is None and not gaps:
         return Frame(stored), None
     mean = _present_mean(reader, weights, gaps)
-    roots = None if weights is None else PerRow(np.sqrt(weights))
-    return Frame(stored, storable(np, mean, stored), fill=mean if gaps else None, roots=roots), weights
+    per_row = None if weights is None else PerRow(weights)
+    return Frame(stored, storable(np, mean, stored), fill=mean if gaps else None, weights=per_row), weights
 
 
 def _values(block: Array) -> Array:
@@ -68,7 +68,7 @@ def _present_mean(reader: Reader, weights: Array | None, gaps: bool) -> Array:
         sums, lost, seen = xp.zeros((3, d))
         every = per_row and per_row.on(backend)
         for rows, columns, raw in tiles:
-            values, weight = _values(raw).astype(F64), None if every is None else every[rows]
+            values, weight = _values(raw).astype(F64), None if every is None else every[rows].astype(F64)
             if gaps:
                 absent = xp.isnan(values)
                 values = xp.where(absent, 0.0, values)
@@ -100,11 +100,8 @@ def _sparse_sums(reader: Reader, frame: Frame) -> tuple[Array, ...]:
         preparer = Preparer(frame, backend, F64)
         sums, squares = backend.xp.zeros((2, d))
         for rows, columns, raw in tiles:
-            block = preparer.plain(raw, columns)
-            if not block.has_canonical_format:  # Duplicate entries must be added before they are squared.
-                block = block.copy()
-                block.sum_duplicates()
-            weights = None if preparer.roots is None else preparer.roots[rows] ** 2
+            block = summed(preparer.plain(raw, columns))
+            weights = preparer.weights(rows)
             sums[columns] += _column_sums(backend, block, weights)
             squares[columns] += _column_sums(backend, with_values(block, block.data**2), weights)
         return sums, squares

@@ -11,9 +11,11 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 from click.testing import CliRunner
+from distributed import get_client
 
 import gpupca
 from gpupca.cli import main
+from gpupca.engine import Options
 from gpupca.engine import cluster as remote
 from gpupca.sources.npy import BytesSource
 from tests.truth import assert_promise, known
@@ -125,3 +127,9 @@ def test_a_large_file_that_one_worker_would_hold_is_refused(tmp_path, monkeypatc
     monkeypatch.setattr("gpupca.formats.scanning.CHUNK_CELLS", 10)
     with pytest.raises(ValueError, match="Split it into files of under 1KB"):
         remote.RemoteScan(gpupca.scan(path), {}).matrix()
+
+
+def test_a_local_cluster_takes_work_only_from_holders_of_its_keys():
+    with cluster.connected("local", Options(device="cpu", threads=1)):
+        client = get_client()
+        assert client.scheduler.address.startswith("tls://127.0.0.1:") and client.security.require_encryption

@@ -224,3 +224,29 @@ def test_more_than_2_to_the_31_values():
     pca = PCA(1, device="cpu").fit(X)
     assert_allclose(pca.explained_variance_, 20000 / (n - 1), rtol=1e-6)
     assert_allclose(pca.components_[0, -1], 1)
+
+
+@pytest.mark.parametrize("k", [1, 0.95, None])
+def test_a_null_component_that_is_large_stays_in_the_total(fit, k):
+    X = (known(5000, [1, 1], 2) * [1, 8] + [0, 1e8]).astype(np.float32)  # like float32 times: all rounding
+    variances, pca = np.linalg.eigvalsh(np.cov(X.T.astype(float)))[::-1], fit(X, k, whiten=True)
+    assert_allclose(pca.explained_variance_ratio_, variances[: pca.n_components_] / variances.sum(), rtol=1e-4)
+    assert not pca.transform(X)[:, 0].any()
+
+
+@pytest.mark.parametrize("k", [3, 0.95])
+def test_a_faint_remainder_is_measured(fit, k):
+    X = known(100_000, [3, 2, 1] + [1e-4] * 29, 32).astype(np.float32)
+    assert_allclose(fit(X, k).noise_variance_, 1e-8, rtol=1e-3)
+
+
+@pytest.mark.parametrize("solver", ["covariance_eigh", "krylov"])
+def test_duplicates_in_small_integers_mean_what_toarray_says(device, solver):
+    X = sp.csr_array((np.uint8([200, 200, 5]), [0, 0, 1], [0, 2, 3, 3]), shape=(3, 2))
+    assert_allclose(PCA(svd_solver=solver, device=device).fit_transform(X), PCA().fit_transform(X.toarray()), atol=1e-3)
+
+
+@pytest.mark.parametrize("weights", [[5], [0.3, 1.9, 2.2]])
+def test_weighted_copies_of_one_row(device, weights):
+    pca = PCA(0.9, device=device).fit(np.tile([0.1, 0.7, 1.3], (len(weights), 1)), sample_weight=weights)
+    assert pca.explained_variance_.tolist() == [0]

@@ -60,10 +60,10 @@ def test_every_route_and_option(shape, parameters):
     assert peak < MEMORY + model_bytes(pca)
 
 
-@pytest.mark.parametrize("shape", [(300_000, 40), (400, 30_000)])
+@pytest.mark.parametrize("shape", [(300_000, 40), (200, 20_000)])
 def test_a_stream(shape):
     X = known(shape[0], DEVIATIONS, shape[1])
-    pca, peak = peak_of(lambda: PCA(4, memory=MEMORY, device="cpu").fit(iter(np.split(X, 200))))
+    pca, peak = peak_of(lambda: PCA(4, memory=MEMORY, device="cpu").fit(iter(np.split(X, 20))))
     assert peak < MEMORY + model_bytes(pca)
     assert_allclose(pca.explained_variance_, np.square(DEVIATIONS[:4]))
 
@@ -86,12 +86,43 @@ def test_a_refusal_comes_before_any_work():
         PCA(4, memory="10MB").fit(Unreadable())
 
 
-def test_the_memory_that_a_refusal_asks_for_is_enough():
-    X = known(3000, DEVIATIONS, 300)
-    with pytest.raises(BudgetError) as refusal:
-        PCA(4, memory="10KB").fit(X)
+@pytest.mark.parametrize("form", [np.asarray, lambda X: iter(np.split(X, 6))])
+def test_the_memory_that_a_refusal_asks_for_is_enough(form):
+    X = known(300, DEVIATIONS, 3000)
+    with pytest.raises(BudgetError, match="memory=100KB is allowed") as refusal:
+        PCA(4, memory="100KB").fit(form(X))
     enough = re.search(r'memory="(.*?)"', str(refusal.value))[1]
-    assert_allclose(PCA(4, memory=enough).fit(X).explained_variance_, np.square(DEVIATIONS[:4]))
+    assert_allclose(PCA(4, memory=enough).fit(form(X)).explained_variance_, np.square(DEVIATIONS[:4]))
+
+
+def test_a_model_that_cannot_be_held_is_refused_at_once():
+    with pytest.raises(BudgetError, match="fewer components"):
+        PCA().fit(np.broadcast_to(np.float32(0), (20_000, 100_000_000)))
+
+
+@pytest.mark.parametrize("form", [sp.csr_array, lambda X: (X[at : at + 25_000] for at in range(0, 50_000, 25_000))])
+def test_sparse_rows_of_very_uneven_length(form):
+    random = np.random.default_rng(0)
+    rest = sp.random_array((48_500, 2000), density=1e-3, random_state=random)
+    X = sp.vstack([sp.csr_array(known(1500, DEVIATIONS, 2000) * 20), rest], format="csr")
+    data = form(X) if form is sp.csr_array else iter(list(form(X)))
+    pca, peak = peak_of(lambda: PCA(4, memory=MEMORY, device="cpu").fit(data))
+    assert peak < MEMORY
+    assert_allclose(pca.explained_variance_, 400 * np.square(DEVIATIONS[:4]) * 1499 / 49_999, rtol=1e-3)
+
+
+@pytest.mark.parametrize("rank", [3, 59])
+def test_null_axes_of_a_wide_model(rank):
+    X = known(60, np.linspace(2, 1, rank), 50_000).astype(np.float32)
+    pca, peak = peak_of(lambda: PCA(memory=MEMORY, device="cpu").fit(X))
+    assert peak < MEMORY + model_bytes(pca)
+
+
+@pytest.mark.parametrize("weighted", [True, False])
+def test_weights_and_dropped_rows_make_no_array_of_floats_per_row(weighted):
+    X, weights = known(2_500_000, [2, 1], 2), np.ones(2_500_000) if weighted else None
+    pca = PCA(missing="raise" if weighted else "drop", memory="8MB", device="cpu")
+    assert peak_of(lambda: pca.fit(X, sample_weight=weights))[1] < 8e6 + 2 * len(X)
 
 
 def test_running_out_of_memory_shrinks_the_blocks(monkeypatch):

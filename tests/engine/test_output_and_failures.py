@@ -65,6 +65,8 @@ def test_out_never_replaces_the_input(tmp_path):
         with pytest.raises(ValueError, match="is the input"):
             PCA(3).fit(X).transform(data, out=path)
     assert np.array_equal(np.load(path), X[:100])
+    with pytest.raises(ValueError, match="shares memory"):
+        PCA().fit(X).transform(X, out=X)
 
 
 @pytest.mark.parametrize("error", [OSError("lost the disk"), KeyboardInterrupt()])

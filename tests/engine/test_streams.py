@@ -116,3 +116,16 @@ def test_a_failure_leaves_the_state_as_it_was(device, chunk, error):
     with pytest.raises(error):
         pca.partial_fit(chunk(X + 100))
     assert_promise(pca.partial_fit(X[3010:]), X)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_chunks_of_mixed_dtypes_lose_no_variance(device, order):
+    parts = [(known(3000, [1, 1], 2) * [1, 0] + [0, 1e8]).astype("f4"), known(3000, [1, 1], 2) * [1, 5] + [0, 1e8]]
+    pca = PCA(whiten=True, memory="100KB", device=device).fit(iter(parts[::order]))
+    assert_promise(pca, np.vstack(parts), tol=1e-4)
+    assert_allclose(pca.transform(np.vstack(parts)).std(axis=0, ddof=1), 1, rtol=1e-4)
+
+
+def test_pairs_from_a_data_loader_are_named():
+    with pytest.raises(ValueError, match="Yield X alone"):
+        PCA().fit(iter([(np.ones((10, 4)), np.ones(10))]))
