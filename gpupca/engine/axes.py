@@ -52,7 +52,7 @@ def _complete(axes: Array, found: int) -> None:
         for piece in _column_pieces(row[None]):
             piece[:] = random.standard_normal(piece.shape)
     for projects_only in True, False, False:  # Projecting first keeps cancellation out of the Cholesky factor.
-        overlaps = sum(piece[found:].astype(F64) @ piece.T for piece in _column_pieces(axes))
+        overlaps: Array = sum(piece[found:].astype(F64) @ piece.T for piece in _column_pieces(axes))
         along, among = overlaps[:, :found], overlaps[:, found:]
         weights = np.hstack([-along, np.eye(len(among))])
         if not projects_only:

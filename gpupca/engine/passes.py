@@ -63,6 +63,8 @@ class Pass:
         self.width = kind.widths(model)[1]
         flops = 2 * max(self.layout.values, source.shape[0] * self.width) * (model.n_components + 32)
         self.seconds = flops / CPU.speeds.float32 * (self.arithmetic.dtype.itemsize / 4)
+        if source.nonzeros is not None:
+            self.seconds *= CPU.speeds.float32 / CPU.speeds.sparse
         self.backend = choose_backend(source, options, self.seconds)
         self.gaps = model.missing == "drop" or (kind.takes_features and model.missing == "mean")
 

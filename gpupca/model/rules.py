@@ -61,12 +61,16 @@ def null_random() -> np.random.Generator:
     return np.random.default_rng(_NULL_SEED)
 
 
-def null_axes(xp: Any, others: Array, count: int, orthonormalise: Callable[[Array], Array]) -> Array:
-    """`count` orthonormal rows at right angles to the rows of `others`. `orthonormalise` gives the Q of a QR."""
+def null_axes(xp: Any, others: Array, count: int, orthonormalise: Callable[[Array], Array] | None = None) -> Array:
+    """`count` orthonormal rows at right angles to the rows of `others`, the same whatever found those.
+
+    `orthonormalise` stands in for the Q of `xp.linalg.qr`.
+    """
     seeded = xp.asarray(null_random().standard_normal((count, others.shape[-1])))
     for _ in range(2):
         seeded = seeded - (seeded @ others.swapaxes(-1, -2)) @ others
-    return orthonormalise(seeded.swapaxes(-1, -2)).swapaxes(-1, -2)
+    columns = seeded.swapaxes(-1, -2)
+    return (orthonormalise(columns) if orthonormalise else xp.linalg.qr(columns)[0]).swapaxes(-1, -2)
 
 
 def whitening_gain(xp: Any, deviations: Array, live: Array, epsilon: float) -> Array:

@@ -22,7 +22,8 @@ def survey(reader: Reader, weights: Array | None, missing: str) -> tuple[Frame, 
     gaps = missing != "raise" and not is_whole(stored)
     if gaps and missing == "drop":
         complete = _complete_rows(reader)
-        weights = complete if weights is None else weights * complete
+        if gaps := not complete.all():
+            weights = complete if weights is None else weights * complete
     if weights is None and not gaps:
         return Frame(stored), None
     mean = _present_mean(reader, weights, gaps)
@@ -48,8 +49,10 @@ def _complete_rows(reader: Reader) -> Array:
         """Only for the rows at hand, which on a cluster are few of all."""
         found: list[tuple[slice, Array]] = []
         for rows, _, raw in tiles:
-            absent = _like(raw, backend.xp.isnan(_values(raw)).astype(F64))
-            gaps = _column_sums(backend, absent.T, None) > 0
+            absent = backend.xp.isnan(_values(raw))
+            if is_sparse(raw):
+                absent = backend.matmul(with_values(raw, absent.astype(F64)), backend.xp.ones((raw.shape[1], 1))) > 0
+            gaps = absent.any(axis=1)
             found.append((rows, gaps | found.pop()[1] if found and rows == ALL else gaps))
         return found
 
@@ -71,7 +74,7 @@ def _present_mean(reader: Reader, weights: Array | None, gaps: bool) -> Array:
             values, weight = _values(raw).astype(F64), None if every is None else every[rows].astype(F64)
             if gaps:
                 absent = xp.isnan(values)
-                values = xp.where(absent, 0.0, values)
+                xp.copyto(values, 0.0, where=absent)
                 lost[columns] += _column_sums(backend, _like(raw, absent.astype(F64)), weight)
             sums[columns] += _column_sums(backend, _like(raw, values), weight)
             seen[columns] += raw.shape[0] if weight is None else weight.sum()

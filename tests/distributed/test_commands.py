@@ -130,6 +130,6 @@ def test_a_large_file_that_one_worker_would_hold_is_refused(tmp_path, monkeypatc
 
 
 def test_a_local_cluster_takes_work_only_from_holders_of_its_keys():
-    with cluster.connected("local", Options(device="cpu", threads=1)):
+    with remote.connected("local", Options(device="cpu", threads=1)):
         client = get_client()
         assert client.scheduler.address.startswith("tls://127.0.0.1:") and client.security.require_encryption
