@@ -74,7 +74,7 @@ def _present_mean(reader: Reader, weights: Array | None, gaps: bool) -> Array:
             values, weight = _values(raw).astype(F64), None if every is None else every[rows].astype(F64)
             if gaps:
                 absent = xp.isnan(values)
-                xp.copyto(values, 0.0, where=absent)
+                values = xp.where(absent, 0.0, values)
                 lost[columns] += _column_sums(backend, _like(raw, absent.astype(F64)), weight)
             sums[columns] += _column_sums(backend, _like(raw, values), weight)
             seen[columns] += raw.shape[0] if weight is None else weight.sum()
