@@ -75,5 +75,15 @@ def check_table(path, seed):
     return plain is not None
 
 
+def test_a_byte_order_mark_that_starts_a_block_is_no_gap(tmp_path):
+    assert not check_table(tmp_path / "t.csv", 101221)
+
+
+@pytest.mark.filterwarnings("error")
+def test_infinities_in_the_head(tmp_path):
+    (tmp_path / "t.csv").write_text("a,,c\ninf,inf,inf\n5,29,-64\n")
+    assert scan(tmp_path / "t.csv").shape == (2, 3)
+
+
 def test_damaged_tables(tmp_path):
     assert 0.2 < np.mean([check_table(tmp_path / "t.csv", seed) for seed in range(200)]) < 0.8

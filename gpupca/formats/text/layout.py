@@ -75,6 +75,7 @@ class Head:
         return np.array([self.values[i][columns] for i in rows]).reshape(len(rows), len(columns))
 
 
+@np.errstate(invalid="ignore", over="ignore")  # A cell may be infinite.
 def find_layout(dialect: Dialect, rows: Sequence[Row], comments: Sequence[Row], header: bool | None) -> Layout:
     head = Head(dialect, rows)
     numeric = np.delete(np.arange(head.width), head.text_columns(head.body[1:] or head.body))
@@ -154,15 +155,14 @@ def _is_numeric_header(head: Head, first: int, used: Floats) -> bool:
     top, rest = head.values[first][used], head.matrix([i for i in head.body if i > first], used)
     if len(top) < 2 or not len(rest):
         return False
-    with np.errstate(invalid="ignore"):
-        steps = np.diff(np.vstack([top, rest]))
-        ordered: Any = (steps > 0).all(axis=1) | (steps < 0).all(axis=1)
-        low, high = np.fmin.reduce(rest), np.fmax.reduce(rest)
-        far = len(rest) > 2 and ((top > high + 2 * (high - low)) | (top < low - 2 * (high - low))).mean() > 0.5
-        whole = bool((top % 1 == 0).all())
-        counts = top[0] in (0, 1) and (steps[0] == 1).all() and not (steps[1:] == 1).all(axis=1).any()
-        years = whole and _within_years(top).all() and _within_years(rest).mean() < 0.5
-        unlike = far or counts or years or (whole and len(top) > 2 and (rest % 1 > 0).mean() > 0.5)
+    steps = np.diff(np.vstack([top, rest]))
+    ordered: Any = (steps > 0).all(axis=1) | (steps < 0).all(axis=1)
+    low, high = np.fmin.reduce(rest), np.fmax.reduce(rest)
+    far = len(rest) > 2 and ((top > high + 2 * (high - low)) | (top < low - 2 * (high - low))).mean() > 0.5
+    whole = bool((top % 1 == 0).all())
+    counts = top[0] in (0, 1) and (steps[0] == 1).all() and not (steps[1:] == 1).all(axis=1).any()
+    years = whole and _within_years(top).all() and _within_years(rest).mean() < 0.5
+    unlike = far or counts or years or (whole and len(top) > 2 and (rest % 1 > 0).mean() > 0.5)
     alone = ordered[0] and len(top) >= 8 and not ordered[1:].any()
     corner = not head.rows[first].cells[0].strip() and all(
         head.rows[i].cells[0].strip() for i in head.body if i > first

@@ -155,7 +155,7 @@ class TextTable(Table):
     def _is_plain(self, block: Block) -> bool:
         """Whether to give it to a library: the file is large, and no line of the block is to be left out."""
         text = block.text
-        if self.whole or "\0" in text or ("#" in text and (text[0] == "#" or "\n#" in text)):
+        if self.whole or text[0] == "\ufeff" or "\0" in text or ("#" in text and (text[0] == "#" or "\n#" in text)):
             return False
         return not any(block.first <= line < block.first + block.length for line in self.dialect.skip)
 
