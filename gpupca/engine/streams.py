@@ -29,9 +29,9 @@ _BATCH_BYTES = 2**22
 _MOST_PENDING = 4096
 
 
-def chunks(matrix: Source | Stream, features: Any = None) -> Iterator[Source]:
-    """A stream's chunks, or a source as one chunk."""
-    for chunk in matrix.for_pass() if isinstance(matrix, Stream) else [matrix]:
+def chunks(matrix: Source | Stream, features: Any = None, spare: float = 0) -> Iterator[Source]:
+    """A stream's chunks, or a source as one chunk. A file's reader may use `spare` bytes to go faster."""
+    for chunk in matrix.for_pass(spare) if isinstance(matrix, Stream) else [matrix]:
         if not (isinstance(chunk, (list, np.ndarray)) and np.shape(chunk[:1]) == (0,)):  # a bare empty batch
             if isinstance(chunk, (tuple, list)) and {len(getattr(part, "shape", ())) for part in chunk} >= {1, 2}:
                 raise ValueError("A chunk is a pair such as (X, y). Yield X alone: (X for X, y in loader).")
@@ -66,7 +66,7 @@ class Accumulator:
         started, state, matrix = perf_counter(), self, open_matrix(data, self.names)
         weights = row_weights(weights, None if isinstance(matrix, Stream) else matrix.shape[0])
         with progress_bar(self.options, "fit", None) as progress:
-            for chunk in chunks(matrix, self.names):
+            for chunk in chunks(matrix, self.names, (self.memory or budget(CPU, self.options)) / 4):
                 done, n = state.rows - self.rows, chunk.shape[0]
                 if weights is not None and len(weights) < done + n:
                     row_weights(weights, done + n)

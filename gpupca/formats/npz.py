@@ -4,6 +4,7 @@ import math
 import struct
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,10 +76,9 @@ def read(path: Path, request: Request) -> Table:
 
 
 def is_model(path: Path) -> bool:
-    if not zipfile.is_zipfile(path):
-        return False
-    with reading(path, KIND), zipfile.ZipFile(path) as archive:
+    with suppress(Exception), zipfile.ZipFile(path) as archive:  # If it is no archive, its own reader says so.
         return f"{MODEL_MARK}.npy" in archive.namelist()
+    return False
 
 
 def _member(path: Path, archive: zipfile.ZipFile, entry: str) -> Member:

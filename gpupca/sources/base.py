@@ -143,6 +143,6 @@ class Stream:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.chunks)
 
-    def for_pass(self) -> Iterator[Any]:
+    def for_pass(self, spare: float = 0) -> Iterator[Any]:
         """A user's iterator may refill one array, or be tied to its thread, so it is never run ahead."""
         return iter(self)

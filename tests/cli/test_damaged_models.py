@@ -4,6 +4,7 @@ import io
 import json
 import random
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,9 +81,9 @@ def check_model(source, target, seed):
 
 
 @pytest.fixture
-def saved(tmp_path, frame):
-    gpupca.PCA(2, scale=True).fit(frame).save(tmp_path / "good.npz")
-    return tmp_path / "good.npz"
+def saved():
+    """A fixed file, so that each seed damages the same bytes in every run."""
+    return Path(__file__).parents[1] / "models" / "format-1.npz"
 
 
 def test_random_damage(saved, tmp_path):

@@ -26,6 +26,17 @@ def test_every_released_format_opens_whole(version):
         assert_allclose(np.cov(pca.transform(X).T), np.eye(2), atol=1e-9)
 
 
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_every_released_format_of_a_batch_opens_whole(version):
+    """Each file is BatchedPCA(0.95, whiten=True) of the Hald table and of twice that, reversed."""
+    pca, X = gpupca.load(SAVED / f"batch-format-{version}.npz"), np.stack([hald(), 2 * hald()[::-1]])
+    assert_allclose(pca.explained_variance_, np.outer([1, 4], [517.7969, 67.4964]), rtol=1e-6)
+    assert_allclose(pca.components_[:, 0], [[-0.0678, -0.6785, 0.0290, 0.7309]] * 2, atol=5e-5)
+    assert_allclose(pca.mean_, X.mean(axis=1))
+    assert_allclose(pca.transform(X).std(axis=1, ddof=1), 1)
+    assert pca.n_components == 0.95
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_round_trip(device, tmp_path, dtype):
     X = hald().astype(dtype)
