@@ -189,6 +189,21 @@ def test_factorisations(card, rank):
     np.testing.assert_allclose(np.triu(R).T @ R, scatter + np.eye(6), atol=1e-11)
 
 
+def test_a_triangle_does_not_keep_its_block_alive(machine):
+    card = cuda.open_device(0)
+    triangle = card.triangle(card.asarray(normal(1000, 5)))
+    assert machine.cards[0].used == triangle.nbytes
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_long_sums_of_float32_squares_do_not_drift(kernel_card, monkeypatch, order):
+    from gpupca.backends.cuda import columns
+
+    monkeypatch.setattr(columns, "THREADS", 1)
+    X = np.full((100_003, 3), 1.1, np.float32, order)
+    np.testing.assert_allclose(kernel_card.squares(kernel_card.asarray(X)).get(), (X.astype(float) ** 2).sum(0), 3e-7)
+
+
 def test_cholesky_of_an_indefinite_matrix_raises(card):
     with pytest.raises(np.linalg.LinAlgError):
         card.cholesky(card.asarray(np.diag([1.0, -1.0])))

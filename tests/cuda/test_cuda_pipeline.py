@@ -108,6 +108,18 @@ def test_the_host_never_waits_for_a_value_inside_the_loop(machine, where):
     np.testing.assert_allclose(total.get(), X.astype(float).T @ X, rtol=1e-6)
 
 
+def test_an_output_on_the_card_is_complete_for_readers_on_any_stream(machine):
+    card = cuda.open_device(0)
+    out = card.xp.empty(X.shape, dtype=X.dtype)
+
+    def work(backend, feed):
+        yield from doubled(backend, feed)
+        out.set(X)  # The stand-in queues only copies.
+
+    card.map(blocks(card.asarray(X), 7000), work, out)
+    assert not machine.cards[0].null_stream.queue
+
+
 def test_staging_takes_a_few_blocks_of_memory(machine):
     card, large = cuda.open_device(0), np.ones((12, 2**18), np.float32)
     block_bytes, reads, lead = large[0].nbytes, [], []

@@ -19,6 +19,8 @@ def cupy(machine):
     [
         lambda cupy, x: np.asarray(x),
         lambda cupy, x: x + np.ones(3),
+        lambda cupy, x: x + np.array(1.0),
+        lambda cupy, x: cupy.where(True, x, 0),
         lambda cupy, x: np.ones(3) * x,
         lambda cupy, x: np.ones(3) @ x,
         lambda cupy, x: cupy.sqrt([1.0]),

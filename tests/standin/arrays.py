@@ -42,6 +42,8 @@ class ndarray:
 
     def __array_ufunc__(self, ufunc, method, *inputs, **options):
         function = getattr(sys.modules["cupy"], ufunc.__name__, None)
+        if ufunc.__name__.startswith(("greater", "less", "equal", "not_equal")):  # NumPy makes their scalars arrays.
+            inputs = [x.item() if isinstance(x, np.ndarray) and not x.ndim else x for x in inputs]
         return function(*inputs, **options) if function and method == "__call__" else NotImplemented
 
     def __array_function__(self, function, types, args, options):
@@ -133,7 +135,7 @@ def values_of(x):
         if (stream := machine.get_current_stream()).queue:
             stream.run()
         return x._values
-    if isinstance(x, np.ndarray) and x.ndim:
+    if isinstance(x, np.ndarray):
         raise TypeError("Unsupported type <class 'numpy.ndarray'>")
     return type(x)(map(values_of, x)) if type(x) in (list, tuple) else x
 

@@ -93,9 +93,9 @@ def _shift_columns(block, rows, columns, down, along, lanes, _, sums, shift, fac
 
 
 def _square_columns(block, rows, columns, down, along, lanes, _, sums):
-    values = _view(block, (rows, columns), (down, along)).astype(np.float64)
+    values = _view(block, (rows, columns), (down, along))
     sums[...] = 0
-    sums[:, 0] = np.einsum("ij,ij->j", values, values)
+    sums[:, 0] = np.square(values if values.dtype == np.float32 else values.astype(float)).sum(axis=0, dtype=float)
 
 
 MODELS = {"shift_columns": _shift_columns, "square_columns": _square_columns}

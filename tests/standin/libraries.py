@@ -85,12 +85,17 @@ def factorisation(name):
 
     def run(matrix, *args, **options):
         fault = machine.current.failing.get(name)
-        if fault == "nan" or not np.isfinite(matrix).all() or (name == "eigh" and not matrix.any()):
+        if fault == "nan" or not np.isfinite(matrix).all() or (name == "eigh" and not matrix.any((-2, -1)).all()):
             return spoiled(matrix, args, options, np.nan)
         try:
             if fault == "status":
                 raise np.linalg.LinAlgError(f"Error reported by {name} in cuSOLVER.")
-            return function(matrix, *args, **options)
+            result = function(matrix, *args, **options)
+            if options.get("mode") == "r":  # CuPy's triangle is a view of its working copy.
+                work = np.empty(matrix.shape, result.dtype, "F")
+                work[: len(result)] = result
+                return work[: len(result)]
+            return result
         except np.linalg.LinAlgError:
             if machine.current.thread.linalg == "raise":
                 raise

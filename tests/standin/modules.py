@@ -19,7 +19,7 @@ FUNCTIONS = """
     max maximum mean median min minimum moveaxis multiply nan_to_num nanmax nanmean nanmedian nanmin nanstd
     nansum nanvar negative not_equal ones_like outer pad power prod ptp ravel reciprocal repeat reshape rint
     roll round searchsorted sign signbit sin sort split sqrt square squeeze std subtract sum swapaxes take
-    take_along_axis tile trace transpose tril triu trunc var where zeros_like
+    take_along_axis tile trace transpose tril triu trunc var zeros_like
 """.split()  # noqa: SIM905
 WAITING = ["argwhere", "flatnonzero", "nonzero", "unique"]  # the result's size depends on the values
 MAKERS = """
@@ -68,13 +68,13 @@ def asarray(a, dtype=None, order=None):
     return a if isinstance(a, ndarray) and result._values is a._values else result
 
 
-def _contiguous(function):
-    def convert(a, dtype=None):
+def _of_array(function):
+    def strict(a, *args, **options):
         if not isinstance(a, ndarray):
             raise TypeError(f"Argument 'a' has incorrect type (got {type(a)})")
-        return call(function, a, dtype=dtype)
+        return call(function, a, *args, **options)
 
-    return convert
+    return strict
 
 
 def from_dlpack(array):
@@ -109,8 +109,7 @@ CONTENTS = {
         **{name: getattr(np, name) for name in SHARED},
         **_named(ndarray, array, asarray, empty, empty_like, from_dlpack, arrays.matmul, kernels.RawKernel),
         "dot": arrays.matmul,
-        "ascontiguousarray": _contiguous(np.ascontiguousarray),
-        "asfortranarray": _contiguous(np.asfortranarray),
+        **{name: _of_array(getattr(np, name)) for name in ("ascontiguousarray", "asfortranarray", "where")},
         "asnumpy": lambda a: a.get() if isinstance(a, ndarray) else np.asarray(a),
         "result_type": lambda *args: np.result_type(*(a.dtype if isinstance(a, ndarray) else a for a in args)),
         "get_default_memory_pool": machine.MemoryPool,

@@ -68,9 +68,6 @@ class spmatrix:
     def astype(self, dtype, copy=True):
         return self if not copy and self.dtype == dtype else self._with(self.data.astype(dtype))
 
-    def power(self, n):
-        return self._with(self.data**n)
-
     def transpose(self):
         return self._with(self.data, csc_matrix if self.format == "csr" else csr_matrix, self.shape[::-1])
 
@@ -88,9 +85,6 @@ class spmatrix:
         machine.card().waits += 1  # it always looks for duplicates
         return ndarray(self._scipy().toarray(order=order))
 
-    def sum(self, axis=None, dtype=None):
-        return wrap(np.asarray(self._scipy().sum(axis=axis, dtype=dtype)))
-
     def sum_duplicates(self):
         if not self.has_canonical_format:
             tidy = self._scipy().copy()
@@ -99,9 +93,6 @@ class spmatrix:
 
     def __getitem__(self, key):
         return type(self)(self._scipy()[values_of(key)])
-
-    def __add__(self, other):
-        return csr_matrix(self._scipy() + other._scipy())
 
     def __sub__(self, other):
         return csr_matrix(self._scipy() - other._scipy())

@@ -62,10 +62,15 @@ extern "C" __global__ void square_columns(
     if (at.column >= columns || at.lane >= lanes) return;
     block += at.column * column_stride;
     double total = 0;
-#pragma unroll 8
-    for (Index row = at.lane; row < rows; row += lanes) {
-        const double value = (double)widen(block[row * row_stride]);
-        total += value * value;
+    for (Index first = at.lane; first < rows; first += RUN * lanes) {
+        Sum run = 0;
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) {
+            const Index row = first + i * lanes;
+            const Sum value = row < rows ? (Sum)widen(block[row * row_stride]) : (Sum)0;
+            run += value * value;
+        }
+        total += run;
     }
     sums[at.column * lanes + at.lane] = total;
 }

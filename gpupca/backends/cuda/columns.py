@@ -55,8 +55,9 @@ def shifted(block: Array, shift: Array, factor: Array | None, dtype: np.dtype[An
 
 
 def squares(block: Array) -> Array:
-    double = np.dtype(np.float64)
-    return _sweep(_kernel("square_columns", block.dtype, double, double), block).sum(axis=1)
+    """Float32 is squared as it is: the TF32 rung asks this of every block, and most cards are slow at float64."""
+    math = block.dtype if block.dtype == np.float32 else np.dtype(np.float64)
+    return _sweep(_kernel("square_columns", block.dtype, math, math), block).sum(axis=1)
 
 
 def halves(block: Array) -> tuple[Array, Array]:

@@ -29,7 +29,7 @@ def svd(matrix: Array) -> tuple[Array, Array]:
 
 
 def triangle(matrix: Array) -> Array:
-    return checked(cupy.linalg.qr, matrix, mode="r")
+    return checked(cupy.linalg.qr, matrix, mode="r").copy()  # CuPy's is a view of its copy of the whole matrix
 
 
 def cholesky(matrix: Array) -> Array:

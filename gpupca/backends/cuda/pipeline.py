@@ -62,6 +62,7 @@ def drain(pieces: Feed, out: Sink) -> None:
     if isinstance(out, cupy.ndarray) and out.device.id == cupy.cuda.Device().id:
         for span, piece in pieces:
             out[span] = piece
+        cupy.cuda.get_current_stream().synchronize()  # Its owner, such as PyTorch, may read it on another stream.
         return
     with closing(Ring()) as ring:
         store = None
@@ -119,6 +120,7 @@ def _download(ring: Ring, span: slice, piece: Array, out: Sink) -> Callable[[], 
         if isinstance(out, cupy.ndarray):
             with out.device:
                 out[span] = cupy.asarray(host)
+                cupy.cuda.get_current_stream().synchronize()
         elif not direct:
             out[span] = host
 
