@@ -60,9 +60,9 @@ def genomes():
 
 def exact_pairs(X, count):
     """The leading deviations, and their axes as rows."""
+    X = X.astype(np.float64) if sp.issparse(X) else X  # SciPy's mean would add in float32.
     (n, d), mean = X.shape, np.asarray(X.mean(axis=0, dtype=np.float64)).ravel()
     if sp.issparse(X):
-        X = X.astype(np.float64)
         scatter = LinearOperator((d, d), lambda v: X.T @ (X @ v - mean @ v), dtype=np.float64)
         values, vectors = eigsh(scatter, count, tol=1e-10, v0=np.ones(d))
     elif n >= d:

@@ -1,10 +1,12 @@
 """Fits of data in memory, beside every installed peer."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
+from threadpoolctl import threadpool_limits
 
 from bench.conftest import OURS
 from bench.data import exact_pairs, fashion, genomes, made_up, made_up_counts, promise_error
@@ -47,3 +49,12 @@ def test_fit(race, workload, contender):
     name, X, k, exact = workload
     tol = 1e-8 if X.dtype == np.float64 else 1e-4
     race(name, contender, PEERS[contender](X, k), lambda result: promise_error(*result, exact), tol)
+
+
+def test_bare_product(race, workload):
+    """What no fit through BLAS can beat: half of the rows on each of two threads, with no centring and no solving."""
+    name, X, _, _ = workload
+    if X.dtype.kind != "f" or X.shape[1] not in (256, 768):
+        pytest.skip("the product does not set the time")
+    with ThreadPoolExecutor(2) as pool, threadpool_limits(1):
+        race(f"{name}: X.T @ X alone", "NumPy", lambda: sum(pool.map(lambda half: half.T @ half, np.split(X, 2))))

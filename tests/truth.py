@@ -1,6 +1,7 @@
 """Independent answers: matrices with a known spectrum, and the accuracy promise checked against a float64 SVD."""
 
 import os
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,15 @@ def data_file(name):
     if not folder:
         pytest.skip("GPUPCA_TEST_DATA is not set")
     return Path(folder) / name
+
+
+def peak_of(call):
+    """Its result, and the most bytes that Python and NumPy held for it at once."""
+    tracemalloc.start()
+    try:
+        return call(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def is_narrow(dtype):

@@ -118,7 +118,8 @@ class Backend(Protocol):
     def eigh(self, matrix: Array, count: int, enough: float = np.inf) -> tuple[Array, Array]:
         """The `count` largest eigenvalues, falling, and their vectors as columns.
 
-        It may stop early, once the eigenvalues add up to `enough`.
+        Given `enough`, it may leave out the vectors after those whose eigenvalues add up to that, and may give every
+        eigenvalue.
         """
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:

@@ -29,7 +29,7 @@ def eigh(matrix: Array, count: int, enough: float) -> tuple[Array, Array]:
             leading = (order - count, order - 1)
             values, vectors = eigh_tridiagonal(diagonal, off, select="i", select_range=leading, lapack_driver="stemr")
         count = min(count, 1 + int(np.count_nonzero(np.cumsum(values[::-1]) < enough)))
-        values, vectors = values[: -count - 1 : -1], vectors[:, : -count - 1 : -1]
+        values, vectors = values[::-1][: order if enough < np.inf else count], vectors[:, : -count - 1 : -1]
         rest, _ = _checked(lapack.dormqr("L", "N", reflectors[1:, :-1], tau, vectors[1:], 64 * (count + 65)))
     return values, np.vstack([vectors[:1], rest])
 

@@ -10,7 +10,7 @@ from gpupca.errors import PrecisionError
 from gpupca.model.rules import FLOOR
 from gpupca.solvers import lanczos
 from gpupca.solvers.rounding import Noise, pair_errors
-from gpupca.solvers.spectrum import Spectrum, Wanted
+from gpupca.solvers.spectrum import Spectrum, Wanted, power_norms
 from gpupca.sources.dtypes import F32, F64
 
 
@@ -26,14 +26,18 @@ def leading(backend: Backend, matrix: Array, noise: Noise, wanted: Wanted) -> Sp
     if len(live) < order:  # Left in, a constant column would come back as rounding noise rather than 0.
         matrix, noise = matrix[live[:, None], live], noise.of(live)
 
-    eigenvalues, vectors = _pairs(backend, matrix, total, replace(wanted, count=min(wanted.count, len(live))))
+    known, vectors = _pairs(backend, matrix, total, replace(wanted, count=min(wanted.count, len(live))))
+    eigenvalues = known[: vectors.shape[1]]
     check_orthonormal(backend, vectors)
     values = xp.maximum(eigenvalues, 0) ** 0.5
     errors, blur = pair_errors(backend, matrix, noise, values, vectors)
     unit = total or 1.0
     residuals = unit * xp.linalg.norm((backend.matmul(matrix, vectors) - vectors * eigenvalues) / unit, axis=0)
     errors += residuals / xp.maximum(xp.maximum(values, blur), residuals**0.5)
-    rest = _rest(backend, matrix, total, eigenvalues, vectors)
+    if len(known) == len(matrix):
+        rest = power_norms(abs(backend.to_host(known[len(values) :])))
+    else:
+        rest = _rest(backend, matrix, total, eigenvalues, vectors)
 
     if len(live) < order:
         vectors, found = xp.zeros((order, len(values))), vectors
@@ -48,6 +52,7 @@ def check_orthonormal(backend: Backend, vectors: Array) -> None:
 
 
 def _pairs(backend: Backend, matrix: Array, total: float, wanted: Wanted) -> tuple[Array, Array]:
+    """The wanted vectors, and their eigenvalues followed by any others that came free."""
     order, speeds = len(matrix), backend.speeds
     block = lanczos.block_size(wanted.count, order)
     step = 1e-3 + order**2 * max(2 * block / speeds.float64, 2 / speeds.memory) * 2
@@ -62,13 +67,13 @@ def _pairs(backend: Backend, matrix: Array, total: float, wanted: Wanted) -> tup
             pass  # A flat spectrum: the direct solver is cheaper.
     eigenvalues, vectors = backend.eigh(matrix, wanted.count, total * (wanted.share or np.inf) if total else np.inf)
     count = wanted.among(backend.to_host(eigenvalues), total)
-    return eigenvalues[:count], backend.xp.ascontiguousarray(vectors[:, :count])
+    return eigenvalues, backend.xp.ascontiguousarray(vectors[:, :count])
 
 
 def _rest(backend: Backend, matrix: Array, total: float, eigenvalues: Array, vectors: Array) -> Array:
     """Norms of the eigenvalues left out, from traces of the deflated matrix's powers."""
     first = abs(total - float(eigenvalues.sum()))  # If it is all rounding, it must show as that, not as 0.
-    if len(eigenvalues) == len(matrix) or not first > 0:
+    if not first > 0:
         return np.zeros(3)
     deflated = backend.matmul(vectors * -eigenvalues, vectors.T)
     deflated += matrix

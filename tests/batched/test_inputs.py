@@ -3,11 +3,8 @@
 import pickle
 import subprocess
 import sys
-import tracemalloc
 
-import h5py
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.sparse
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,6 +13,7 @@ from sklearn.base import clone
 import gpupca
 from gpupca import PCA, BatchedPCA
 from tests.batched.members import assert_each_is_its_own_pca, batch, member
+from tests.truth import peak_of
 
 X = batch(["plain", "low rank", "far", "constant", "steep", "flat"], 20, 5)
 ATTRIBUTES = [name for name in vars(BatchedPCA) if name.endswith("_") and name[0] != "_" and name != "report_"]
@@ -24,6 +22,7 @@ ATTRIBUTES = [name for name in vars(BatchedPCA) if name.endswith("_") and name[0
 def stored(kind, array, folder):
     np.save(folder / "x.npy", np.asfortranarray(array) if "fortran" in kind else array)
     np.savez(folder / "x.npz", tokens=array, other=array[..., :2])
+    h5py = pytest.importorskip("h5py")
     with h5py.File(folder / "x.h5", "w") as file:
         file["tokens"] = array
     return {
@@ -68,6 +67,7 @@ def test_a_list_gives_lists(device):
     random = np.random.default_rng(0)
     members = [member("plain", n, 6, random) for n in (3, 500, 40, 41, 4, 45, 2)]
     pca = BatchedPCA(device=device)
+    pd = pytest.importorskip("pandas")
     scores = pca.fit_transform([pd.DataFrame(members[0]), *members[1:-1], members[-1].tolist()])
     assert_each_is_its_own_pca(pca, members)
     assert [each.shape for each in scores] == [(len(x), 6) for x in members]
@@ -201,14 +201,6 @@ def test_misuse():
         PCA().fit(X)
     with pytest.raises(gpupca.BudgetError, match="memory="):
         BatchedPCA(memory=100).fit(X)
-
-
-def peak_of(call):
-    tracemalloc.start()
-    try:
-        return call(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """`memory` is a bound, measured from NumPy's own record of its allocations."""
 
 import re
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,18 +11,10 @@ from numpy.testing import assert_allclose
 from gpupca import PCA, BudgetError
 from gpupca.backends.cpu import Cpu
 from gpupca.backends.memory import free_host_memory
-from tests.truth import known
+from tests.truth import known, peak_of
 
 MEMORY = 16_000_000
 DEVIATIONS = [9, 7, 5, 3, 2]
-
-
-def peak_of(call):
-    tracemalloc.start()
-    try:
-        return call(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def model_bytes(pca):

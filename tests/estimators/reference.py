@@ -1,9 +1,7 @@
 """The textbook's dense float64 formulas, and one table in every form that a user may hold it."""
 
-import h5py
 import numpy as np
-import pandas as pd
-import polars as pl
+import pytest
 from scipy import sparse, stats
 
 SOLVERS = ["covariance_eigh", "gram", "full", "krylov"]
@@ -60,6 +58,7 @@ def forms(X, folder, device="cpu"):
     """Each is a function, since an iterator can be read only once."""
     path, third = folder / f"{len(X)}.npy", len(X) // 3
     np.save(path, X)
+    h5py = pytest.importorskip("h5py")
     dataset = h5py.File(path.with_suffix(".h5"), "w", driver="core", backing_store=False).create_dataset("X", data=X)
     names = [f"x{column}" for column in range(X.shape[1])]
     made = {
@@ -71,8 +70,8 @@ def forms(X, folder, device="cpu"):
         "hdf5": lambda: dataset,
         "shards": lambda: [X[:third], X[third:]],
         "stream": lambda: iter([X[:third], X[third : third + 1], X[third + 1 :]]),
-        "pandas": lambda: pd.DataFrame(X, columns=names).astype(f"Float{8 * X.itemsize}"),
-        "polars": lambda: pl.DataFrame(X, schema=names, orient="row", nan_to_null=True),
+        "pandas": lambda: pytest.importorskip("pandas").DataFrame(X, columns=names).astype(f"Float{8 * X.itemsize}"),
+        "polars": lambda: pytest.importorskip("polars").DataFrame(X, schema=names, orient="row", nan_to_null=True),
     }
     if device != "cpu":
         import cupy

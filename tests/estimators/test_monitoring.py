@@ -1,7 +1,5 @@
 """T², Q, their limits, and the likelihood."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 from scipy import sparse, stats
@@ -9,7 +7,7 @@ from scipy import sparse, stats
 from gpupca import PCA, BadValue, BudgetError, datasets
 from gpupca.engine import Options, diagnostics, in_order
 from tests.estimators.reference import SOLVERS, Reference, close
-from tests.truth import data_file, known
+from tests.truth import data_file, known, peak_of
 
 RANKS = np.arange(1.0, 151)
 SPECTRA = {
@@ -146,14 +144,6 @@ def test_constant_data_has_defined_results():
         assert np.isfinite([pca.score(X), *pca.control_limits()]).all()
 
 
-def peak_bytes(work):
-    tracemalloc.start()
-    try:
-        return work(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 def test_wide_data_is_scored_without_a_square_matrix():
     X = known(20, [3, 2, 1], 200_000)
 
@@ -161,7 +151,7 @@ def test_wide_data_is_scored_without_a_square_matrix():
         pca = PCA(2).fit(X)
         return pca, pca.score(X), pca.hotelling_t2(X)
 
-    (pca, score, t2), peak = peak_bytes(work)
+    (pca, score, t2), peak = peak_of(work)
     assert peak < 4 * X.nbytes
     d = X.shape[1]
     assert score == pytest.approx(-(d * np.log(2 * np.pi) + np.log(36) - (d - 2) * np.log(d - 2) + d * 19 / 20) / 2)
@@ -179,7 +169,7 @@ def test_thirty_samples_of_a_million_features():
         pca = PCA(29).fit(X)
         return pca, pca.transform(row), pca.score_samples(row), pca.squared_residual(row)
 
-    (pca, scores, likelihood, q), peak = peak_bytes(work)
+    (pca, scores, likelihood, q), peak = peak_of(work)
     assert peak < 2 * X.nbytes + pca.components_.nbytes  # and the input itself makes three times
     centred = row[0] - X.mean(axis=0, dtype=float)
     expected = np.array([axis @ centred for axis in pca.components_])
