@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.base
 	$(BIN)/gpupca demo
 
+# Idle BLAS threads would otherwise spin on the cores that the other test processes need.
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest -q -n auto --maxprocesses 4
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

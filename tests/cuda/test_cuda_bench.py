@@ -33,6 +33,7 @@ def test_tiny_mode_runs_every_workload_on_a_bare_machine_and_reports_no_time(tmp
     (tmp_path / "sitecustomize.py").write_text(BARE_MACHINE)
     command = [sys.executable, "-m", "bench.gpu", "--tiny", "--out", tmp_path]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    environment.pop("PYTEST_XDIST_WORKER", None)  # It would switch pytest-benchmark off in the child.
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr + (tmp_path / "output.txt").read_text()
     tests = json.loads((tmp_path / "results.json").read_text())["tests"]
