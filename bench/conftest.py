@@ -68,7 +68,7 @@ def pytest_terminal_summary(terminalreporter):
             ratio = f"{result.seconds / ours.seconds:.2f}" if ours else ""
             error = "" if result.error is None else f"{result.error:.0e}{'' if result.keeps_promise else ' *'}"
             write(f"| {workload} | {contender} | {_duration(result.seconds)} | {ratio} | {error} |")
-        right = [result.seconds for name, result in results.items() if name != OURS and result.keeps_promise]
+        right = [result.seconds for name, result in results.items() if OURS not in name and result.keeps_promise]
         if ours and right:
             leads.append(min(right) / ours.seconds)
     if leads:

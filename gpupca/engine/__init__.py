@@ -5,13 +5,4 @@ from gpupca.engine.mapping import in_order, inverse_transform, transform
 from gpupca.engine.options import Options
 from gpupca.engine.streams import Accumulator
 
-__all__ = [
-    "Accumulator",
-    "Options",
-    "fit",
-    "fit_transform",
-    "in_order",
-    "inverse_transform",
-    "plan",
-    "transform",
-]
+__all__ = ["Accumulator", "Options", "fit", "fit_transform", "in_order", "inverse_transform", "plan", "transform"]

@@ -94,10 +94,7 @@ class Whitening(Kernel):
 
 class Scores(Kernel):
     def __init__(self, model: Model, backend: Backend, arithmetic: Arithmetic) -> None:
-        self._project, self._whiten = (
-            Projection(model, backend, arithmetic),
-            Whitening(model, backend, arithmetic),
-        )
+        self._project, self._whiten = (Projection(model, backend, arithmetic), Whitening(model, backend, arithmetic))
 
     @staticmethod
     def widths(model: Model) -> tuple[int, int]:

@@ -65,11 +65,7 @@ def fit_source(source: Source, options: Options, weights: Array | None) -> Model
     def run(options: Options) -> Model:
         plan = make_plan(source, options, wanted)
         total = plan.route.passes * Layout.of(source).bytes
-        with (
-            plan.backend.active(),
-            np.errstate(all="ignore"),
-            progress_bar(options, "fit", total) as progress,
-        ):
+        with plan.backend.active(), np.errstate(all="ignore"), progress_bar(options, "fit", total) as progress:
             return _Climb(source, options, weights, plan, progress).run()
 
     return shrinking(run, options, lambda options: make_plan(source, options, wanted).route.bytes)
@@ -108,12 +104,7 @@ class _Climb:
         answer, step = first_to_succeed(attempts, "Allow more memory, ask for fewer components, or give a larger tol.")
         seconds = perf_counter() - self.started
         report = Report(
-            step.route.solver,
-            self.plan.backend.name,
-            step.rung.name,
-            self.reader.passes,
-            answer.error,
-            seconds,
+            step.route.solver, self.plan.backend.name, step.rung.name, self.reader.passes, answer.error, seconds
         )
         names = self.source.feature_names
         return make_model(answer, self.view.moments, self.options, None if names is None else tuple(names), report)

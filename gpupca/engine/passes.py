@@ -77,10 +77,7 @@ class Pass:
         needs = {ROWS: Needs(fixed, 0, 24 * (stored + k + self.width), max(block / max(stored, self.width), 256))}
         if self.kind is Scores and not self.source.remote:  # Each task would return scores for all rows.
             needs[COLUMNS] = Needs(
-                8 * n * k,
-                24 * n * k,
-                24 * (layout.values / d + k),
-                max(block * d / max(layout.values, 1), 1024),
+                8 * n * k, 24 * n * k, 24 * (layout.values / d + k), max(block * d / max(layout.values, 1), 1024)
             )
         memory = budget(self.backend, options, fixed + 8 * needs[ROWS].per_line * min(needs[ROWS].best_size, n))
         machine, costs = Machine.of(self.backend, options.threads, memory), []
@@ -93,12 +90,7 @@ class Pass:
                 + sweeps / machine.speeds.memory
             )
             costs.append(
-                (
-                    peak if peak > memory else 0,
-                    seconds + (1e-3 + self.seconds / 4) * axis,
-                    peak,
-                    Cut(axis, size, lanes),
-                )
+                (peak if peak > memory else 0, seconds + (1e-3 + self.seconds / 4) * axis, peak, Cut(axis, size, lanes))
             )
         excess, _, peak, cut = min(costs, key=lambda cost: cost[:2])
         if excess:
@@ -155,10 +147,7 @@ class Pass:
         kernel_on = kernels_of(Whitening, model, arithmetic)
         rows = Cut(ROWS, max(cut.size * n // self.width, 1))
         ArraySource(scores).map(
-            self.backend,
-            rows,
-            lambda backend, feed: ((span, kernel_on(backend)(raw)) for span, raw in feed),
-            out,
+            self.backend, rows, lambda backend, feed: ((span, kernel_on(backend)(raw)) for span, raw in feed), out
         )
 
     def _drops(self) -> bool:

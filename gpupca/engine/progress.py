@@ -35,10 +35,7 @@ class Progress:
     def cut(self, source: Source, cut: Cut) -> Cut:
         whole = Layout.of(source).bytes
         return Cut(
-            cut.axis,
-            cut.size,
-            cut.lanes,
-            lambda lines: self.advance(whole * lines / source.shape[cut.axis], whole),
+            cut.axis, cut.size, cut.lanes, lambda lines: self.advance(whole * lines / source.shape[cut.axis], whole)
         )
 
 

@@ -25,15 +25,7 @@ _CHOICES = {
 _RANGES = {"count": (math.nextafter(1, 2), 1e300), "whiten_epsilon": (0, math.inf), "tol": (0, 1)}
 _REPORT = {"solver": str, "device": str, "precision": str, "passes": int, "error_estimate": float, "seconds": float}
 # Each array's shape, in components (k) and features (d).
-_ARRAYS = {
-    "axes": "kd",
-    "deviations": "k",
-    "live": "k",
-    "discarded": "3",
-    "mean": "d",
-    "spread": "d",
-    "scale": "d",
-}
+_ARRAYS = {"axes": "kd", "deviations": "k", "live": "k", "discarded": "3", "mean": "d", "spread": "d", "scale": "d"}
 
 
 def save(model: Model, path: PathLike) -> None:

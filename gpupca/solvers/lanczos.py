@@ -102,8 +102,7 @@ def _goal(ritz: Ritz, operator: Operator, wanted: Wanted, stage: Stage | None) -
     if values[0] <= stage.null**2:
         return 1, np.full(len(values), stage.null**2 / 4 + 1e-300)
     count = min(
-        count,
-        int(np.count_nonzero(values >= _STAGE_RANGE * values[0])) + (values[-1] >= _STAGE_RANGE * values[0]),
+        count, int(np.count_nonzero(values >= _STAGE_RANGE * values[0])) + (values[-1] >= _STAGE_RANGE * values[0])
     )
     # Later stages see what these vectors miss, which must stay below the promise's floor.
     return count, FLOOR / 20 * max(stage.top, values[0] ** 0.5) * values**0.5 + 1e-300

@@ -144,8 +144,7 @@ def solve_unsquared(backend: Backend, summary: Summary, moments: Moments, wanted
     norms = np.sqrt(abs(summary.scatter.diagonal()))
     inverse = 1 / (norms + (norms == 0))
     values, vectors = map(
-        backend.to_host,
-        backend.eigh(backend.asarray(summary.scatter * inverse * inverse[:, None]), len(norms)),
+        backend.to_host, backend.eigh(backend.asarray(summary.scatter * inverse * inverse[:, None]), len(norms))
     )
     root = np.vstack([np.sqrt(np.maximum(values, 0))[:, None] * vectors.T * norms, summary.root])
     root = backend.triangle(moments.finish_root(backend, backend.asarray(root)))

@@ -104,11 +104,7 @@ class NpySink:
     def write_header(self) -> None:
         """NumPy pads a header so that the number of rows can grow in place."""
         self._file.seek(0)
-        header = {
-            "descr": npy.dtype_to_descr(self.dtype),
-            "fortran_order": False,
-            "shape": (self.rows, self.width),
-        }
+        header = {"descr": npy.dtype_to_descr(self.dtype), "fortran_order": False, "shape": (self.rows, self.width)}
         npy.write_array_header_1_0(self._file, header)
 
     def __setitem__(self, span: slice, piece: Array) -> None:

@@ -104,11 +104,7 @@ class Preparer:
         xp = self.backend.xp
         if shift is not None and len(columns := xp.flatnonzero(shift)):
             block, rows = block.tocsr(), block.shape[0]
-            pattern = (
-                xp.tile(shift[columns], rows),
-                xp.tile(columns, rows),
-                xp.arange(rows + 1) * len(columns),
-            )
+            pattern = (xp.tile(shift[columns], rows), xp.tile(columns, rows), xp.arange(rows + 1) * len(columns))
             block = with_values(block, block.data.astype(self.exact)) - type(block)(pattern, shape=block.shape)
         if factor is not None:
             block = block.tocsr()
