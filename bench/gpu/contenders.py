@@ -83,6 +83,8 @@ def sklearn_array_api(case):
     import sklearn
     from sklearn.decomposition import PCA
 
+    if sklearn.__version__.startswith("1.6."):  # Later ones bring it with them.
+        pytest.importorskip("array_api_compat", reason="needs array-api-compat")
     X = case.matrix()
     # Its default normaliser, LU, is not available through the Array API.
     model = PCA(case.k, power_iteration_normalizer="QR", random_state=0)
