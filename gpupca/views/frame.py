@@ -46,7 +46,7 @@ class Frame:
     stored: np.dtype[Any]
     shift: Array | None = None  # per column, from `storable`
     factor: Array | None = None  # per column
-    fill: Array | None = None  # per column, for NaN
+    fill: Array | None = None  # per column, for NaN; float32 if its last digits cannot matter
     weights: PerRow | None = None  # float64, or bool where rows are only dropped
 
 
@@ -55,10 +55,10 @@ class Preparer:
 
     def __init__(self, frame: Frame, backend: Backend, dtype: np.dtype[Any]) -> None:
         self.backend, self.dtype = backend, dtype
-        narrow = dtype != F64 and is_narrow(frame.stored) and frame.fill is None
+        narrow = dtype != F64 and is_narrow(frame.stored) and (frame.fill is None or frame.fill.dtype == F32)
         self.exact = F32 if narrow else F64  # holds the stored values, so the shift comes before any rounding
         self.shift, self.factor = self._put(frame.shift, self.exact), self._put(frame.factor, self.exact)
-        self.fill, self._weights = self._put(frame.fill, F64), frame.weights and frame.weights.on(backend)
+        self.fill, self._weights = self._put(frame.fill, self.exact), frame.weights and frame.weights.on(backend)
         long = is_whole(frame.stored) and frame.stored.itemsize == 8
         self._long = long and (frame.shift is None or abs(frame.shift).max() > 2**50)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpupca.backends.base import Array, Backend
 from gpupca.sources.base import PerRow
-from gpupca.sources.dtypes import F64, is_whole
+from gpupca.sources.dtypes import F32, F64, is_narrow, is_whole
 from gpupca.sources.sparse import is_sparse, summed, transposed, with_values
 from gpupca.views.frame import ALL, Frame, Preparer, storable
 from gpupca.views.reader import Reader, Tiles, add_each
@@ -28,7 +28,8 @@ def survey(reader: Reader, weights: Array | None, missing: str) -> tuple[Frame, 
         return Frame(stored), None
     mean = _present_mean(reader, weights, gaps)
     per_row = None if weights is None else PerRow(weights)
-    return Frame(stored, storable(np, mean, stored), fill=mean if gaps else None, weights=per_row), weights
+    fill = mean.astype(F32) if missing == "drop" and is_narrow(stored) else mean  # Dropped rows have no weight.
+    return Frame(stored, storable(np, mean, stored), fill=fill if gaps else None, weights=per_row), weights
 
 
 def _values(block: Array) -> Array:
