@@ -7,7 +7,7 @@ from gpupca.backends.base import Backend, Blocks
 from gpupca.backends.cpu import CPU
 from gpupca.batched.inputs import Batch, Group
 from gpupca.engine import Options
-from gpupca.engine.planning import budget
+from gpupca.engine.planning import budget, repays_card
 from gpupca.engine.progress import Progress
 from gpupca.solvers.plan import Layout, Machine, Needs, cut_to_fit
 from gpupca.sources.base import ROWS, Cut
@@ -36,8 +36,7 @@ def stored_bytes(batch: Batch) -> int:
 
 
 def choose_backend(batch: Batch, options: Options, cpu_seconds: float) -> Backend:
-    """A card repays its start-up and the transfer only if the CPU would take longer than both."""
-    return backends.choose(options.device, batch.card, cpu_seconds > 0.5 + stored_bytes(batch) / 1e10)
+    return backends.choose(options.device, batch.card, repays_card(cpu_seconds, stored_bytes(batch)))
 
 
 def fit_seconds(backend: Backend, n: int, d: int) -> float:

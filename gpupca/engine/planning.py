@@ -32,10 +32,14 @@ class Plan(NamedTuple):
         )
 
 
-def choose_backend(source: Source, options: Options, cpu_seconds: float, repeats: float = 1) -> Backend:
+def repays_card(cpu_seconds: float, stored_bytes: float, repeats: float = 1) -> bool:
     """A card repays its start-up and the transfer only if the CPU would take longer than both."""
-    saved = repeats * (cpu_seconds - Layout.of(source).bytes / 1e10)
-    return source.workers(options.device) or backends.choose(options.device, source.device, saved > 0.5)
+    return repeats * (cpu_seconds - stored_bytes / 1e10) > 0.5
+
+
+def choose_backend(source: Source, options: Options, cpu_seconds: float, repeats: float = 1) -> Backend:
+    repays = repays_card(cpu_seconds, Layout.of(source).bytes, repeats)
+    return source.workers(options.device) or backends.choose(options.device, source.device, repays)
 
 
 def budget(backend: Backend, options: Options, needed: float = math.inf) -> float:

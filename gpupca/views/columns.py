@@ -116,12 +116,12 @@ def _prepare(
         shift = near_mean(backend.xp, stored[:: (len(stored) // 16) | 1], frame.stored).astype(preparer.exact)
     else:
         shift = preparer.shift[columns]
-    block, sums = preparer.weighted(stored, shift, None)
+    block, sums = preparer.weighted(stored, shift)
     if not isinstance(recipe.scale, bool):
         recipe = replace(recipe, scale=backend.asarray(recipe.scale[columns]))
     moments = Moments(recipe, count, shift.astype(F64), sums, backend.squares(block))
     if not recipe.center:
-        block, _ = preparer.weighted(stored, backend.xp.zeros_like(shift), None)
+        block, _ = preparer.weighted(stored, backend.xp.zeros_like(shift))
     if moments.factor is not None:
         block *= moments.factor.astype(block.dtype)
     return block, moments

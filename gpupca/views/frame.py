@@ -77,12 +77,12 @@ class Preparer:
         raw = raw.tocsr()
         return with_values(raw, xp.where(xp.isnan(raw.data), fill[raw.indices], raw.data))
 
-    def weighted(self, block: Array, shift: Array, factor: Array | None, rows: slice = ALL) -> tuple[Array, Array]:
-        """sqrt(weight) * (block - shift) * factor of a filled, dense block, and its weighted column sums."""
+    def weighted(self, block: Array, shift: Array, rows: slice = ALL) -> tuple[Array, Array]:
+        """sqrt(weight) * (block - shift) of a filled, dense block, and its weighted column sums."""
         block, shift = self._within_float64(block, shift)
         if (weights := self.weights(rows)) is None:
-            return self.backend.shift_and_sum(block, shift, factor, self.dtype)
-        block, roots = self.backend.shift(block, shift, factor, self.dtype), weights**0.5
+            return self.backend.shift_and_sum(block, shift, None, self.dtype)
+        block, roots = self.backend.shift(block, shift, None, self.dtype), weights**0.5
         block *= roots[:, None]
         return block, self.backend.matmul(roots[None], block)[0].astype(F64)
 

@@ -25,7 +25,7 @@ class RowView(View):
             preparer, total = Preparer(frame, backend, dtype), backend.xp.zeros(order)
 
             def prepare(rows: slice, _: slice, raw: Array) -> Array:
-                block, sums = preparer.weighted(preparer.dense(raw), preparer.shift, None, rows)
+                block, sums = preparer.weighted(preparer.dense(raw), preparer.shift, rows)
                 total[:] += sums
                 return _with_roots_first(preparer, block, rows) if for_qr else block
 
@@ -63,16 +63,18 @@ class RowView(View):
         self._record_squares((triangle[:, 1:] ** 2).sum(axis=0), F64)
         return self.moments.finish_root(self.backend, triangle[1:, 1:])
 
+    def _scaled(self, vectors: Array) -> Array:
+        factor = self.moments.factor
+        return vectors if factor is None else vectors * self.backend.asarray(factor)[:, None]
+
     def lift(self, vectors: Array) -> Array:
-        moments, put = self.moments, self.backend.asarray
-        scaled = vectors if moments.factor is None else vectors * put(moments.factor)[:, None]
+        moments, put, scaled = self.moments, self.backend.asarray, self._scaled(vectors)
         offset = moments.offset + (moments.shift - self._best_shift())
         return self.backend.xp.concatenate([put(-offset[None]) @ scaled, scaled])
 
     def apply(self, vectors: Array, dtype: np.dtype[Any]) -> Array:
         frame, offset, _ = self.lean_frame()
-        put, factor = self.backend.asarray, self.moments.factor
-        scaled = vectors if factor is None else vectors * put(factor)[:, None]
+        put, scaled = self.backend.asarray, self._scaled(vectors)
         at_centre = put(offset) @ scaled
 
         def run(backend: Backend, tiles: Tiles) -> tuple[Array, ...]:
@@ -94,7 +96,7 @@ class RowView(View):
 
         total, mass = self.reader.fold(run, add_each)
         total -= put(offset)[:, None] * mass
-        return total if factor is None else total * put(factor)[:, None]
+        return self._scaled(total)
 
     def axes(self, vectors: Array, values: Array, count: int, dtype: np.dtype[Any]) -> Array:
         return padded_rows(self.backend.to_host(vectors).T, count)
