@@ -1,5 +1,7 @@
 """How well new rows agree with a model. Each kernel is run by `mapping.apply` or `mapping.in_order`."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gpupca.backends.base import Array, Backend
@@ -7,6 +9,11 @@ from gpupca.engine.kernels import Arithmetic, Kernel, Projection
 from gpupca.model import Model, gaussian, rules
 from gpupca.sources.dtypes import F64
 from gpupca.sources.sparse import is_sparse, summed, with_values
+
+
+def for_squares(model: Model) -> Model:
+    """The model, with float64 results if squared distances would leave float32's range."""
+    return model if model.dtype == F64 or 1e-25 < model.total_variance < 1e25 else replace(model, dtype=F64)
 
 
 class _Diagnostic(Kernel):

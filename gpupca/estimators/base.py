@@ -1,6 +1,5 @@
 """All that a fitted estimator offers, thin over the engine and the model."""
 
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any, ClassVar
 
@@ -19,9 +18,8 @@ from gpupca.engine.mapping import apply
 from gpupca.estimators.fitted import Attribute, Fitted
 from gpupca.model import Model, gaussian, output
 from gpupca.model.importance import Importance
-from gpupca.model.limits import ControlLimits, control_limits
+from gpupca.model.limits import ControlLimits, control_limits, empirical_limits
 from gpupca.sources.base import ROWS
-from gpupca.sources.dtypes import F64
 from gpupca.sources.frame import FEW_VALUES, library_of, open_frame
 from gpupca.sources.sparse import is_sparse
 
@@ -123,9 +121,17 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
         """Each feature's part in Q, (n, d): the squares of the residual."""
         return self._diagnose(diagnostics.QContributions, X, out)
 
-    def control_limits(self, level: float = 0.99) -> ControlLimits:
-        """The limits `(t2, q)`, each of which a share `level` of new Gaussian rows stay within."""
-        return control_limits(self.model_, level)
+    def control_limits(self, level: float = 0.99, X: Any = None, corrected: bool = True) -> ControlLimits:
+        """The limits `(t2, q)`, each of which a share `level` of new Gaussian rows stay within.
+
+        Given `X`, normal rows that the fit has not seen, they are the quantiles of its T² and Q instead.
+        `corrected=False` gives the textbook's limit for Q, which takes the sample's variances for the true ones.
+        """
+        if X is None:
+            return control_limits(self.model_, level, corrected)
+        model = diagnostics.for_squares(self.model_)
+        rows = self._named(X, model.feature_names)
+        return empirical_limits(model, engine.in_order(diagnostics.Monitor, model, rows, self._running()), level)
 
     def get_covariance(self) -> Array:
         """The covariance that the model gives the data, (d, d), in the data's units."""
@@ -176,9 +182,7 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
         return engine.transform(model, self._named(X, model.feature_names), self._running(), out)
 
     def _diagnose(self, kind: type[Kernel], X: Any, out: Any = None) -> Any:
-        model = self.model_
-        if model.dtype != F64 and not 1e-25 < model.total_variance < 1e25:  # Squares would leave float32's range.
-            model = replace(model, dtype=F64)
+        model = diagnostics.for_squares(self.model_)
         return apply(kind, model, self._named(X, model.feature_names), self._running(), out)
 
     def _named(self, X: Any, names: tuple[str, ...] | None) -> Any:

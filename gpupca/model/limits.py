@@ -1,8 +1,11 @@
 """Control limits for Hotelling's T² and the squared residual Q of a new row, if rows are Gaussian."""
 
 import math
+from collections.abc import Iterable
 from numbers import Real
 from typing import NamedTuple
+
+import numpy as np
 
 from gpupca.backends.base import Array
 from gpupca.model.gaussian import least_variance
@@ -14,13 +17,34 @@ class ControlLimits(NamedTuple):
     q: float
 
 
-def control_limits(model: Model, level: float = 0.99) -> ControlLimits:
-    """The values that a share `level` of rows like the training rows stay within."""
+def control_limits(model: Model, level: float = 0.99, corrected: bool = True) -> ControlLimits:
+    """The values that a share `level` of new rows stay within, if they are Gaussian and like the training rows."""
+    check_level(level)
+    return ControlLimits(_t2_limit(model, level), max(_q_limit(model.discarded, level), _q_rounding(model)))
+
+
+def empirical_limits(model: Model, statistics: Iterable[Array], level: float) -> ControlLimits:
+    """The quantiles of normal rows' T² and Q, which come in blocks of two columns. Rows of NaN do not count."""
+    check_level(level)
+    rows = np.concatenate([np.empty((0, 2)), *statistics])
+    rows = rows[~np.isnan(rows).any(axis=1)]
+    if len(rows) < (needed := round(1 / (1 - level))):
+        raise ValueError(
+            f"Limits at level {level:g} need at least {needed:,} complete normal rows, and there are {len(rows):,}. "
+            "Give more rows, or a lower level."
+        )
+    t2, q = np.quantile(rows, float(level), axis=0).tolist()
+    return ControlLimits(t2, max(q, _q_rounding(model)))
+
+
+def check_level(level: float) -> None:
     if not (isinstance(level, Real) and 0 < float(level) < 1):
         raise ValueError(f"level must be a probability between 0 and 1, such as 0.99, not {level!r}.")
-    # Where nothing was left out, Q is rounding, which must not raise an alarm.
-    rounding = 100 * model.n_features * least_variance(model)
-    return ControlLimits(_t2_limit(model, level), max(_q_limit(model.discarded, level), rounding))
+
+
+def _q_rounding(model: Model) -> float:
+    """Where nothing was left out, Q is rounding, which must not raise an alarm."""
+    return 100 * model.n_features * least_variance(model)
 
 
 def _t2_limit(model: Model, level: float) -> float:

@@ -11,6 +11,8 @@ from gpupca.sources.dtypes import rounding
 FLOOR = 1e-12  # deviations below this share of the largest are null
 _TIE = 1e-5
 _NULL_SEED = 1901
+_ROWS_PER_FEATURE = 20  # from which a sample's variances can stand for the true ones
+_CHEAP_ORDER = 512  # up to which all the eigenvalues cost little more than a few
 
 
 def allowed_error(deviations: Array, tol: float) -> Array:
@@ -21,6 +23,16 @@ def allowed_error(deviations: Array, tol: float) -> Array:
 def count_for_share(variances: Array, total: Array, share: float) -> Array:
     """The fewest components that hold at least this share of `total`; one more than are given if they fall short."""
     return 1 + (variances.cumsum(axis=-1) < (share - 1e-14) * total).sum(axis=-1)
+
+
+def is_undersampled(n: float, d: int) -> bool:
+    """Whether the variances that a fit leaves out are too far from those of new rows to give a limit for Q."""
+    return n < _ROWS_PER_FEATURE * d
+
+
+def needs_spectrum(n: float, d: int) -> bool:
+    """Whether a fit should find every eigenvalue: the limit for Q needs them, and they are cheap."""
+    return is_undersampled(n, d) and min(n, d) <= _CHEAP_ORDER
 
 
 def signs(xp: Any, axes: Array) -> Array:

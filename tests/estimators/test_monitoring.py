@@ -67,6 +67,23 @@ def test_the_krylov_estimate_of_the_q_limit_is_within_one_percent(spectrum):
         )
 
 
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, lambda X: iter(np.array_split(X, 3))])
+def test_limits_from_normal_rows_are_their_quantiles(form, device):
+    X = np.random.default_rng(0).standard_t(3, (700, 6))
+    truth, normal = Reference(X[:200], 2), X[200:]
+    expected = np.quantile([truth.t2(normal), (truth.residual(normal) ** 2).sum(axis=1)], 0.95, axis=1)
+    close(np.array(PCA(2, device=device).fit(X[:200]).control_limits(0.95, form(normal))), expected, 1e-9)
+
+
+def test_limits_need_enough_complete_normal_rows():
+    X = np.random.default_rng(0).standard_normal((100, 4))
+    pca = PCA(2, missing="drop").fit(X)
+    assert np.isfinite(pca.control_limits(X=X)).all()
+    X[3, 1] = np.nan
+    with pytest.raises(ValueError, match="at least 100 complete normal rows, and there are 99"):
+        pca.control_limits(X=X)
+
+
 @pytest.mark.parametrize("center", [True, False])
 def test_the_t2_limit_allows_for_a_small_training_set(center):
     random = np.random.default_rng(0)
