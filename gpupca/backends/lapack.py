@@ -13,25 +13,29 @@ _SMALL_QR = 2**16
 
 
 def eigh(matrix: Array, count: int, enough: float) -> tuple[Array, Array]:
+    """Given a finite `enough`, it returns every eigenvalue."""
     order = len(matrix)
-    if order < _SMALL_ORDER or (2 * count > order and enough == np.inf):
+    returned = order if enough < np.inf else count
+    if order < _SMALL_ORDER or (2 * count > order and enough > matrix.trace()):
         with threads_for(10 * order**3):
             values, vectors = np.linalg.eigh(matrix)
-        return values[: -count - 1 : -1], vectors[:, : -count - 1 : -1]
+        return values[::-1][:returned], vectors[:, : -count - 1 : -1]
     # Reduce to tridiagonal form once, then pay only for the vectors that are wanted.
-    from scipy.linalg import eigh_tridiagonal, lapack
+    from scipy.linalg import eigh_tridiagonal, eigvalsh_tridiagonal, lapack
 
     with threads_for(4 * order**3):
         reflectors, diagonal, off, tau = _checked(lapack.dsytrd(matrix.T, lower=1, lwork=64 * order))
-        if enough < np.inf or 8 * count > order:
+        if 8 * count > order:
             values, vectors = eigh_tridiagonal(diagonal, off)
         else:
             leading = (order - count, order - 1)
             values, vectors = eigh_tridiagonal(diagonal, off, select="i", select_range=leading, lapack_driver="stemr")
+            if returned > count:
+                values = eigvalsh_tridiagonal(diagonal, off, lapack_driver="sterf")
         count = min(count, 1 + int(np.count_nonzero(np.cumsum(values[::-1]) < enough)))
-        values, vectors = values[::-1][: order if enough < np.inf else count], vectors[:, : -count - 1 : -1]
+        vectors = vectors[:, : -count - 1 : -1]
         rest, _ = _checked(lapack.dormqr("L", "N", reflectors[1:, :-1], tau, vectors[1:], 64 * (count + 65)))
-    return values, np.vstack([vectors[:1], rest])
+    return values[::-1][:returned], np.vstack([vectors[:1], rest])
 
 
 def triangle(matrix: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from gpupca.backends.base import Array
 from gpupca.engine.options import Options
 from gpupca.model.output import require_room
+from gpupca.model.rules import is_undersampled
 from gpupca.solvers.spectrum import Wanted
 from gpupca.sources.dtypes import is_narrow
 from gpupca.views.moments import Recipe
@@ -18,12 +19,15 @@ class Size:
     rows: int  # that have any weight
     count: float  # the total weight
     features: int
+    evenness: float = 1.0  # of those rows' weights: the square of their mean over the mean of their squares
 
     @classmethod
     def of(cls, shape: tuple[int, int], weights: Array | None) -> "Size":
         if weights is None:
             return cls(shape[0], shape[0], shape[1])
-        return cls(int(np.count_nonzero(weights)), float(weights.sum()), shape[1])
+        rows, shares = int(np.count_nonzero(weights)), weights / (weights.max(initial=0) or 1)
+        evenness = float(shares.sum() ** 2 / (rows * shares @ shares)) if rows else 1.0
+        return cls(rows, float(weights.sum()), shape[1], evenness)
 
 
 class Request(NamedTuple):
@@ -31,6 +35,7 @@ class Request(NamedTuple):
     wanted: Wanted  # of the solver, which is spared the components that must be null
     components: int | None  # in the model; None where the data decides
     rank: int  # the most that can be live
+    effective_rows: float  # Kish's effective sample size
 
 
 def recipe_for(options: Options, dtype: np.dtype[Any], features: int) -> Recipe:
@@ -65,5 +70,7 @@ def request_for(options: Options, dtype: np.dtype[Any], size: Size, weighted: bo
             f"n_samples={samples} and n_features={size.features}. Ask for {most} or fewer."
         )
     require_room((components or 1, size.features), 4 if is_narrow(dtype) else 8, "Ask for fewer components.")
-    wanted = Wanted(min(components or rank, rank), options.share, options.tolerance(dtype))
-    return Request(recipe_for(options, dtype, size.features), wanted, components, rank)
+    effective_rows = size.rows * size.evenness
+    tail = is_undersampled(effective_rows, size.features)
+    wanted = Wanted(min(components or rank, rank), options.share, options.tolerance(dtype), tail)
+    return Request(recipe_for(options, dtype, size.features), wanted, components, rank, effective_rows)

@@ -50,7 +50,8 @@ def fit_at_once(X: Array, options: Options) -> Model | None:
     axes, variances = vectors[:, :count].T.copy(), values / moments.freedom
     axes *= rules.signs(np, axes)
     error = float(_WORST_ERROR * total / last)
-    answer = Answer(axes, np.sqrt(variances[:count]), np.ones(count, bool), power_norms(abs(variances[count:])), error)
+    tail = abs(variances[count:])
+    answer = Answer(axes, np.sqrt(variances[:count]), np.ones(count, bool), power_norms(tail), tail, n, error)
     report = Report("covariance_eigh", CPU.name, FLOAT64.name, 1, error, perf_counter() - started)
     return make_model(answer, moments, options, None, report)
 

@@ -24,6 +24,8 @@ class Answer(NamedTuple):
     deviations: Array
     live: Array
     discarded: Array
+    discarded_variances: Array | None
+    effective_rows: float
     error: float
 
 
@@ -69,7 +71,10 @@ def judge(spectrum: Spectrum, moments: Moments, request: Request, find_axes: Axe
     padded, live = np.zeros(len(axes)), np.zeros(len(axes), bool)
     padded[:kept], live[:kept] = deviations[:kept], (deviations > level)[:kept]
     error = float(tol * (errors[:kept] / allowed[:kept]).max(initial=0.0))
-    return Answer(axes, padded, live, discarded if kept else 0 * discarded, error)
+    if not (kept and leaves_some):
+        return Answer(axes, padded, live, np.zeros(3), np.zeros(0), request.effective_rows, error)
+    tail = None if spectrum.tail is None else spectrum.tail[: request.rank - len(deviations)] / moments.freedom
+    return Answer(axes, padded, live, discarded, tail, request.effective_rows, error)
 
 
 def _check_shares(spectrum: Spectrum, share: float | None, leaves_some: bool) -> None:
@@ -94,10 +99,12 @@ def make_model(
         deviations=answer.deviations,
         live=answer.live,
         discarded=answer.discarded,
+        discarded_variances=answer.discarded_variances,
         mean=moments.mean,
         spread=spread,
         scale=None if scale is False else scale,
         count=moments.count,
+        effective_rows=answer.effective_rows,
         center=options.center,
         whiten=options.whiten,
         whiten_epsilon=float(options.whiten_epsilon),

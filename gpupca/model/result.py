@@ -47,13 +47,16 @@ class Model:
     feature_names: tuple[str, ...] | None
     report: Report
     parameters: dict[str, Any] = field(default_factory=dict)  # an estimator's other settings, as JSON values
+    discarded_variances: Array | None = None  # those left out, if the solver found them; any not listed are 0
+    effective_rows: float | None = None  # Kish's effective sample size; None if the model was saved in format 1
 
     def __post_init__(self) -> None:
         # Kernels keep copies, so a later write would reach some results and not others.
         for array in (self.axes, self.deviations, self.live, self.discarded, self.mean, self.spread):
             array.setflags(False)
-        if self.scale is not None:
-            self.scale.setflags(False)
+        for array in (self.scale, self.discarded_variances):
+            if array is not None:
+                array.setflags(False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -128,4 +131,6 @@ class Model:
         powers = np.arange(1, 4)
         sums = (self.discarded / top) ** powers + ((self.variances[count:, None] / top) ** powers).sum(axis=0)
         kept = {name: getattr(self, name)[:count].copy() for name in ("axes", "deviations", "live")}
+        if self.discarded_variances is not None:
+            kept["discarded_variances"] = np.append(self.variances[count:], self.discarded_variances)
         return replace(self, discarded=top * sums ** (1 / powers), **kept)

@@ -35,14 +35,17 @@ def leading(backend: Backend, matrix: Array, noise: Noise, wanted: Wanted) -> Sp
     residuals = unit * xp.linalg.norm((backend.matmul(matrix, vectors) - vectors * eigenvalues) / unit, axis=0)
     errors += residuals / xp.maximum(xp.maximum(values, blur), residuals**0.5)
     if len(known) == len(matrix):
-        rest = power_norms(abs(backend.to_host(known[len(values) :])))
+        signed = backend.to_host(known[len(values) :])
+        tail = np.sort(abs(signed))[::-1]
+        rest = np.minimum(power_norms(tail), abs(signed.sum()))  # Rounding errors cancel in the signed sum.
     else:
+        tail = None
         rest = _rest(backend, matrix, total, eigenvalues, vectors)
 
     if len(live) < order:
         vectors, found = xp.zeros((order, len(values))), vectors
         vectors[live] = found
-    return Spectrum(backend.to_host(values), vectors, backend.to_host(errors), rest)
+    return Spectrum(backend.to_host(values), vectors, backend.to_host(errors), rest, tail)
 
 
 def check_orthonormal(backend: Backend, vectors: Array) -> None:
@@ -65,7 +68,11 @@ def _pairs(backend: Backend, matrix: Array, total: float, wanted: Wanted) -> tup
             return backend.asarray(found.values**2), found.vectors
         except PrecisionError:
             pass  # A flat spectrum: the direct solver is cheaper.
-    eigenvalues, vectors = backend.eigh(matrix, wanted.count, total * (wanted.share or np.inf) if total else np.inf)
+    share = wanted.share or (2 if wanted.tail else np.inf)  # Any finite one brings every eigenvalue on the CPU.
+    all_pairs = wanted.tail and backend.xp is not np  # A GPU finds them anyway.
+    eigenvalues, vectors = backend.eigh(
+        matrix, order if all_pairs else wanted.count, total * share if total else np.inf
+    )
     count = wanted.among(backend.to_host(eigenvalues), total)
     return eigenvalues, backend.xp.ascontiguousarray(vectors[:, :count])
 

@@ -13,6 +13,7 @@ class Wanted:
     count: int  # the most pairs to return
     share: float | None  # stop at this share of the total variance
     tol: float
+    tail: bool = False  # the limit for Q needs the eigenvalues that are left out
 
     def among(self, eigenvalues: Array, total: float) -> int:
         """How many pairs to return, given the leading eigenvalues. May exceed their number."""
@@ -29,11 +30,12 @@ class Spectrum:
     vectors: Array  # right singular vectors as columns, on the device
     errors: Array  # estimates, in the terms of the promise, on the host
     rest: Array  # the 1-, 2- and 3-norm of the squared singular values that are left out
+    tail: Array | None = None  # those squares themselves, falling, on the host, if the solver found them
 
     def first(self, count: int) -> "Spectrum":
         """Of a spectrum that leaves none out."""
-        rest = power_norms(self.values[count:] ** 2)
-        return Spectrum(self.values[:count], self.vectors[:, :count], self.errors[:count], rest)
+        tail = self.values[count:] ** 2
+        return Spectrum(self.values[:count], self.vectors[:, :count], self.errors[:count], power_norms(tail), tail)
 
 
 def power_norms(values: Array, weights: Array = 1.0) -> Array:
