@@ -1,6 +1,7 @@
 """The steps that the commands share: check the outputs, open the data, and write rows."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from gpupca.cli.flags import Keywords
 from gpupca.engine.kernels import Scores
 from gpupca.errors import BadValue, require
 from gpupca.formats import Scan, scan, write
+from gpupca.formats.refusals import LeftOutWarning
 from gpupca.formats.writers import output_format
 from gpupca.model import Model
 
@@ -22,8 +24,19 @@ def note(text: str) -> None:
 
 
 def open_data(data: Sequence[str], reading: Keywords) -> Scan:
+    """Print what is read; and when the command ends, what a pass over it has found to leave out."""
+    context = click.get_current_context()
+    context.with_resource(warnings.catch_warnings(action="ignore", category=LeftOutWarning))
     found = scan(data, **reading)
-    note(f"Reading {found.summary()}")
+    summary = found.summary()
+    note(f"Reading {summary}")
+
+    @context.call_on_close
+    def note_the_rest() -> None:
+        for line in found.left_out:
+            if line not in summary:
+                note(line)
+
     return found
 
 

@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from gpupca.backends.base import Array
-from gpupca.errors import require
 from gpupca.formats.refusals import Unreadable, listed, reading
 from gpupca.formats.table import LABEL_ROWS, ROW_NAMES, Labels, Request, Table, is_identifier, tidy
 from gpupca.formats.views import CHUNK_CELLS, Chunks, Matrix, Positions, pick, spill
 from gpupca.sources.base import ROWS, Cut
-
-pa, pq = require("pyarrow", "io"), require("pyarrow.parquet", "io")
 
 KIND = "Parquet"
 OPEN_BYTES, COLUMN_BYTES = 2**26, 3 * 2**20  # what may be open at once, and the most that one column holds open

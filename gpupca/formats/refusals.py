@@ -1,13 +1,15 @@
 """What every reader says when a file holds no matrix, several, or a damaged one."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 Shape = tuple[int, ...]
+LONGEST_LINE, LONGEST_CELL = 2**26, 2**24  # characters
 
 
 class Unreadable(ValueError):
@@ -17,6 +19,14 @@ class Unreadable(ValueError):
         super().__init__(message)
         if " --" in message:
             self.add_note("In Python, these flags are keywords of gpupca.scan.")
+
+
+class LeftOutWarning(UserWarning):
+    """Something that may be data is not read."""
+
+
+def warn_left_out(note: str) -> None:
+    warnings.warn(note, LeftOutWarning, stacklevel=2)
 
 
 @contextmanager
@@ -30,6 +40,17 @@ def reading(path: object, kind: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.filename:
             raise
         raise Unreadable(f"Cannot read {path} as {kind}: {error}") from error
+
+
+def read_line(file: IO[str], path: object) -> str:
+    """A small compressed file can hold a line that no memory can."""
+    line = file.readline(LONGEST_LINE + 1)
+    if len(line) > LONGEST_LINE:
+        raise Unreadable(
+            f"{path} has a line of over {LONGEST_LINE:,} characters, which is the limit. "
+            "If it is not damaged, save it transposed, or as .npy."
+        )
+    return line
 
 
 def listed(names: Sequence[object], limit: int = 8) -> str:

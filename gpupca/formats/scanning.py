@@ -24,8 +24,8 @@ Columns = str | int | Iterable[str | int]
 class Scan:
     """The rows of some files, one file after another. No value is read until it is needed."""
 
-    def __init__(self, parts: Sequence[Selection]) -> None:
-        self.parts = parts
+    def __init__(self, parts: Sequence[Selection], passed_over: Sequence[str] = ()) -> None:
+        self.parts, self.passed_over = parts, passed_over
 
     @property
     def paths(self) -> list[Path]:
@@ -55,6 +55,11 @@ class Scan:
         """Every label of every row, by the label's name."""
         chunks = list(self.label_chunks())
         return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in self.label_names}
+
+    @property
+    def left_out(self) -> list[str]:
+        """Notes on the files and rows that are not read. A pass over a large text file may add to them."""
+        return [*self.passed_over, *(f"{p.table.path}: {note}" for p in self.parts for note in p.table.left_out)]
 
     def label_chunks(self) -> Iterator[Labels]:
         """The labels, some rows at a time. One that a shard lacks is empty there."""
@@ -129,6 +134,7 @@ class Scan:
             f"features: {listed(names, 6) if names else 'unnamed'}",
             f"labels: {listed(self.label_names) or 'none'}",
             *first.table.notes,
+            *self.left_out,
         ]
         for part in self.parts[1:]:
             lines += [f"{part.table.path}: {note}" for note in part.table.notes if note not in first.table.notes][:2]
@@ -207,5 +213,5 @@ def _turned(part: Selection) -> Selection:
     turned = ArrayTable(
         table.path, f"{table.kind}, transposed", Transposed(values), values.shape[::-1], row_names, beside
     )
-    turned.notes = table.notes
+    turned.notes, turned.left_out = table.notes, table.left_out
     return select(turned, Request())

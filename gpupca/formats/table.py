@@ -53,6 +53,7 @@ class Table(ABC):
     text: Collection[int] = ()  # the columns that are labels unless the user says otherwise
     extras: Sequence[str] = ()
     notes: Sequence[str] = ()
+    left_out: Sequence[str] = ()  # notes on rows that are not read; a pass may find more
     image_shape: Shape | None = None  # of one row, in a flattened stack
 
     @abstractmethod

@@ -22,10 +22,16 @@ B = TypeVar("B")
 
 CHUNK_CELLS = 2**20
 SMALL_BYTES = 2**26  # a matrix up to this size is simply held in memory
+LITTLE = 2**21  # bytes for a reader to spare where the budget is not known and speed matters less
+
+
+def chunk_cells(spare: float) -> int:
+    """How many values to read at a time, so that four such chunks fit in `spare` bytes. 0 sets no bound."""
+    return min(max(int(spare / 32), 2**12), CHUNK_CELLS) if spare else CHUNK_CELLS
 
 
 class Chunks(Stream):
-    """A stream that starts afresh each time it is iterated. `start` is told how many bytes can be spared for speed."""
+    """A stream that starts afresh each time it is iterated. `start` is told how many bytes it may use, or 0."""
 
     def __init__(self, start: Callable[[float], Iterator[Array]]) -> None:
         self.start = start
@@ -102,7 +108,7 @@ def chunks_of(matrix: Matrix, spare: float = 0) -> Iterator[Array]:
         yield from matrix.start(spare) if isinstance(matrix, Chunks) else matrix
         return
     n, d = matrix.shape
-    step = max(CHUNK_CELLS // d, matrix.grain[ROWS] if matrix.grain[ROWS] < n else 1)
+    step = max(chunk_cells(spare) // d, matrix.grain[ROWS] if matrix.grain[ROWS] < n else 1)
     for at in range(0, n, step):
         yield matrix.block(ROWS, slice(at, min(at + step, n)))
 

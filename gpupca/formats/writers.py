@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends.base import Array
-from gpupca.errors import require
 from gpupca.files import PathLike, atomic
 from gpupca.formats.registry import COMPRESSORS, extension, opened
 from gpupca.formats.table import Labels, distinct
@@ -26,8 +25,6 @@ def output_format(path: PathLike) -> str:
     compressed = Path(path).suffix.lower() in COMPRESSORS
     if kind not in ((".csv", ".tsv") if compressed else (".csv", ".tsv", ".npy", ".parquet")):
         raise ValueError(f"Cannot write {path}: end its name with .npy, .csv, .tsv, .csv.gz or .parquet.")
-    if kind == ".parquet":
-        require("pyarrow", "io")
     return kind
 
 
@@ -108,7 +105,8 @@ def _cell(label: object) -> str:
 
 
 def _write_parquet(draft: Path, names: Sequence[str], pieces: Pieces) -> None:
-    pa, pq = require("pyarrow", "io"), require("pyarrow.parquet", "io")
+    import pyarrow as pa
+    import pyarrow.parquet as pq
 
     def table(labels: Labels, values: Array) -> Any:
         # Empty labels are nulls, which fit a column of any type.

@@ -4,9 +4,9 @@ import random
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_array_equal
 
-from gpupca.formats import scan
+from gpupca.formats import scan, views
 from gpupca.formats.refusals import Unreadable
 from gpupca.formats.text import reader
 from tests.formats.reading import labels, values
@@ -51,7 +51,7 @@ def outcome(path, options):
         assert error.__cause__ is None and path.name in str(error)  # a message of ours, not a wrapped accident
         return None
     assert matrix.shape == found.shape and all(len(column) == len(matrix) for column in tags.values())
-    return matrix, tags
+    return matrix, tags, found.left_out
 
 
 def check_table(path, seed):
@@ -61,17 +61,17 @@ def check_table(path, seed):
     outcome(path, options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reader, "HEAD_LINES", 8)
-        patch.setattr(reader, "CHUNK_CELLS", 40)
-        with_pandas = outcome(path, options)
-        patch.setattr(reader, "PANDAS_WIDTH", 0)
+        patch.setattr(views, "CHUNK_CELLS", 40)
+        with_arrow = outcome(path, options)
+        patch.setattr(reader, "ARROW_WIDTH", 0)
         with_numpy = outcome(path, options)
         patch.setattr(reader.TextTable, "_is_plain", lambda *_: False)
         plain = outcome(path, options)
-    for quick in with_pandas, with_numpy:
+    for quick in with_arrow, with_numpy:
         assert (quick is None) == (plain is None)
         if plain is not None:
-            assert_allclose(quick[0], plain[0], rtol=1e-15)
-            assert quick[1] == plain[1]
+            assert_array_equal(quick[0], plain[0])
+            assert quick[1:] == plain[1:]
     return plain is not None
 
 
@@ -85,5 +85,6 @@ def test_infinities_in_the_head(tmp_path):
     assert scan(tmp_path / "t.csv").shape == (2, 3)
 
 
+@pytest.mark.filterwarnings("ignore::gpupca.formats.refusals.LeftOutWarning")
 def test_damaged_tables(tmp_path):
     assert 0.2 < np.mean([check_table(tmp_path / "t.csv", seed) for seed in range(200)]) < 0.8

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpupca.formats import scan
+from gpupca.formats import scan, views
+from gpupca.formats.refusals import LeftOutWarning
 from gpupca.formats.text import reader
 from tests.formats.reading import labels, read, values
 
@@ -17,13 +18,13 @@ PLAIN = "\n".join(LINES) + "\n"
 BARE = "".join(line.partition(",")[2] + "\n" for line in LINES[1:])
 
 
-@pytest.fixture(params=["in one piece", "in blocks, with pandas", "in blocks, with NumPy"])
+@pytest.fixture(params=["in one piece", "in blocks, with Arrow", "in blocks, with NumPy"])
 def save(request, tmp_path, monkeypatch):
     if request.param != "in one piece":
         monkeypatch.setattr(reader, "HEAD_LINES", 20)
-        monkeypatch.setattr(reader, "CHUNK_CELLS", 40)
+        monkeypatch.setattr(views, "CHUNK_CELLS", 40)
     if "NumPy" in request.param:
-        monkeypatch.setattr(reader, "PANDAS_WIDTH", 0)
+        monkeypatch.setattr(reader, "ARROW_WIDTH", 0)
 
     def save(text, name="table.csv"):
         (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
@@ -72,6 +73,7 @@ SAVINGS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::gpupca.formats.refusals.LeftOutWarning")
 @pytest.mark.parametrize("saving", SAVINGS)
 def test_savings_give_the_same_table(save, saving):
     found = scan(save(SAVINGS[saving]))
@@ -273,6 +275,68 @@ def test_very_wide(tmp_path):
         tmp_path / "t.csv", wide, delimiter=",", fmt="%d", header=",".join(f"s{i}" for i in range(60_000)), comments=""
     )
     assert_array_equal(read(tmp_path / "t.csv"), wide)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e-15, 1e-19, 1e-40, 1e25])
+@pytest.mark.parametrize("delimiter", [",", " ", "   "])
+def test_numbers_are_read_to_the_last_bit(save, unit, delimiter):
+    numbers = (np.random.default_rng(3).random((40, 3)) + 0.5) * unit
+    text = "".join(delimiter.join(map(np.format_float_positional, row)) + "\n" for row in numbers)
+    assert_array_equal(read(save(text)), numbers)
+
+
+@pytest.mark.parametrize("at", [0, 5, 30, 40])
+@pytest.mark.parametrize("row", ["#N/A,#N/A,#N/A", "#N/A,,", "NA,NA,NA"])
+@pytest.mark.parametrize("header", [[], ["a,b,c"]])
+def test_a_row_of_gaps_keeps_its_place(save, at, row, header):
+    lines = BARE.splitlines()
+    found = scan(save("\n".join([*header, *lines[:at], row, *lines[at:]])))
+    assert_array_equal(values(found), np.insert(X, at, np.nan, axis=0))
+    assert not found.left_out
+
+
+@pytest.mark.parametrize("label", ["# {}", "# of {}", "#{}"])
+@pytest.mark.parametrize("every", [1, 7])
+def test_a_number_sign_starts_a_label(save, label, every):
+    names = [name if i % every else label.format(i) for i, name in enumerate(NAMES)]
+    rows = [f"{name},{line}" for name, line in zip(names, BARE.splitlines(), strict=True)]
+    found = scan(save("\n".join([LINES[0], *rows, f"{label.format(40)},,,"])))
+    assert_array_equal(values(found), np.vstack([X, [np.nan] * 3]))
+    assert labels(found)["site"][:40] == names
+
+
+@pytest.mark.parametrize("at", [1, 9, 35, 41])
+@pytest.mark.parametrize("row", [",,,", "# site 9,1.5,2.5,3.5"])
+def test_a_row_that_is_left_out_is_counted(save, at, row):
+    path = save(inserted(at, row, row))
+    counted = f"left out 2 empty or commented rows: lines {at + 1}, {at + 2}"
+    with pytest.warns(LeftOutWarning, match=counted):
+        assert_array_equal(read(path), X)
+    found = scan(path)
+    assert found.shape == X.shape
+    assert counted in found.summary()
+
+
+@pytest.mark.filterwarnings("error")
+def test_other_lines_that_are_left_out_are_counted_with_no_warning(save):
+    found = scan(save(inserted(30, "", "# 3 more, as of 2020", "x,1,2,3")), skip=33)
+    assert_array_equal(values(found), X)
+    assert "left out 3 blank, comment or skipped lines: lines 31, 32, 33" in found.summary()
+
+
+@pytest.mark.filterwarnings("ignore::gpupca.formats.refusals.LeftOutWarning")
+def test_a_row_of_numbers_can_be_commented_out(save):
+    assert_array_equal(read(save("a,b,c\n# 1,2,3\n" + BARE + "# 4,5,6\n")), X)
+
+
+@pytest.mark.parametrize("rows", [[0], [33], range(40)])
+@pytest.mark.parametrize("cell", ["word " * 40_000, "a line\n" * 3_000, "note\n# step", "a\n#b\n\nc\n"], ids=len)
+def test_long_cells_and_cells_of_many_lines(save, rows, cell):
+    names = [f"{cell}{i}." if i in rows else name for i, name in enumerate(NAMES)]
+    lines = [f'"{name}",{line}' for name, line in zip(names, BARE.splitlines(), strict=True)]
+    found = scan(save("\n".join([LINES[0], *lines])))
+    assert_array_equal(values(found), X)
+    assert labels(found)["site"] == names
 
 
 def test_transposed(save):

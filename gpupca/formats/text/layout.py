@@ -27,6 +27,7 @@ DRESSED = re.compile(
 @dataclass(frozen=True)
 class Layout:
     start: int  # the line of the first data row
+    header: int  # its line, or 0
     width: int
     names: list[str] | None
     text: list[int]
@@ -95,7 +96,7 @@ def find_layout(dialect: Dialect, rows: Sequence[Row], comments: Sequence[Row], 
     notes = [f"header: line {title.line:,}" if title else "header: none"]
     if above := [row.line for row in rows[: start if at is None else at]]:
         notes.append(f"left out above the table: line {listed(above)}")
-    return Layout(rows[start].line, len(names) if names else head.width, names, text, notes)
+    return Layout(rows[start].line, title.line if title else 0, len(names) if names else head.width, names, text, notes)
 
 
 def _filled(cells: Sequence[str]) -> int:

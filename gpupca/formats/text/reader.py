@@ -1,14 +1,14 @@
 """The rows of a text table, a block of lines at a time.
 
-`_slowly` defines what a block means, and finds the place of any fault. pandas, or NumPy on very wide tables, is several
-times faster on large files, so it goes first there. Its answer is taken only where the block must mean the same.
+`_slowly` defines what a block means, and finds the place of any fault. Arrow, or NumPy on very wide or aligned tables,
+is several times faster on large files, so it goes first there. Its answer is taken only where the block must mean the
+same. All three round each number to the nearest float64.
 """
 
-import io
 import itertools
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any
@@ -16,9 +16,10 @@ from typing import IO, Any
 import numpy as np
 
 from gpupca.backends.base import Array
-from gpupca.formats.refusals import Unreadable, reading
+from gpupca.formats.refusals import Unreadable, reading, warn_left_out
 from gpupca.formats.registry import opened
 from gpupca.formats.table import Labels, Request, Table
+from gpupca.formats.text import lines as text_lines
 from gpupca.formats.text import totals
 from gpupca.formats.text.cells import (
     DELIMITERS,
@@ -29,29 +30,30 @@ from gpupca.formats.text.cells import (
     Dialect,
     Row,
     find_delimiter,
+    may_end_in_quotes,
     with_decimal,
+    with_labels,
 )
 from gpupca.formats.text.layout import find_layout
-from gpupca.formats.views import CHUNK_CELLS, Chunks, Matrix, Positions, ahead
+from gpupca.formats.text.lines import Block
+from gpupca.formats.text.omitted import Omitted
+from gpupca.formats.views import LITTLE, Chunks, Matrix, Positions, ahead, chunk_cells
+from gpupca.sources.integers import at_risk, rounding_refusal
 
 KIND = "a text table"
 HEAD_LINES, HEAD_CHARS = 2_000, 2**19  # how much the layout is judged from
-PANDAS_WIDTH = 4_096  # beyond it, pandas' cost for each column outweighs its speed
-
-
-@dataclass(frozen=True)
-class Block:
-    first: int  # the number of its first line
-    length: int  # in lines
-    text: str
+ARROW_WIDTH = 4_096  # beyond it, Arrow's cost for each column outweighs its speed
+INTEGER = re.compile(r"\s*[-+]?\d{1,20}\s*")
 
 
 class TextTable(Table):
     def __init__(self, path: Path, request: Request) -> None:
         self.path, self.request = path, request
-        lines, whole = self._head()
+        with self._open() as file:
+            lines, whole = text_lines.head(file, path, HEAD_LINES, HEAD_CHARS)
         self.dialect = self._dialect(lines)
-        rows = self._head_rows(lines, whole)
+        left_out: dict[int, str] = {}
+        rows = self._head_rows(lines, whole, left_out)
         comments = [
             Row(n, self.dialect.split(line.lstrip("# ")))
             for n, line in enumerate(lines, 1)
@@ -60,6 +62,10 @@ class TextTable(Table):
         layout = find_layout(self.dialect, rows, comments, request.header)
         self.start, self.width, self.names, self.text = layout.start, layout.width, layout.names, layout.text
         self.notes = layout.notes
+        self._above = {n: line for n, line in left_out.items() if layout.header < n < self.start}
+        omitted = self._omitted()
+        omitted.add({n: line for n, line in left_out.items() if n > self.start})
+        self.left_out = omitted.notes()
         delimiter = DELIMITERS.get(self.dialect.delimiter, repr(self.dialect.delimiter))
         self.kind = f"text separated by {delimiter}" + ", with decimal commas" * (self.dialect.decimal == ",")
         rows = [row for row in rows if row.line >= self.start]
@@ -67,7 +73,7 @@ class TextTable(Table):
             totals.check_labels(path, rows, rows[:1] + rows[-6:] * whole, self.text)
             self._check_subtotals(rows)
         cell_chars = sum(map(len, lines)) / sum(len(row.cells) for row in rows)
-        self.block_chars = int(CHUNK_CELLS * min(max(cell_chars / 2, 1.5), 4))
+        self._cell_chars = min(max(cell_chars / 2, 1.5), 4)
         self.whole = whole
         if whole:
             self.rows = len(rows)
@@ -90,19 +96,6 @@ class TextTable(Table):
                     "as in --encoding cp1252 or --encoding utf-16, or save it as UTF-8."
                 ) from error
 
-    def _head(self) -> tuple[list[str], bool]:
-        """The first lines, and whether they are all. However long they are, there are several."""
-        lines: list[str] = []
-        chars = beyond = 0
-        with self._open() as file:
-            for line in file:
-                if (len(lines) >= HEAD_LINES and lines[-1][:1] != "#") or beyond > 4:
-                    return lines, False
-                lines.append(line.removesuffix("\n"))
-                chars += len(line) * (line[0] != "#")
-                beyond += chars > HEAD_CHARS
-        return lines, True
-
     def _dialect(self, lines: list[str]) -> Dialect:
         request = self.request
         delimiter = {"tab": "\t", "\\t": "\t", "space": SPACES}.get(request.delimiter or "", request.delimiter)
@@ -112,12 +105,13 @@ class TextTable(Table):
             raise Unreadable(f"Give --decimal a point or a comma, not {request.decimal!r}.")
         kept = [line for n, line in enumerate(lines, 1) if n not in request.skip]
         delimiter = delimiter or find_delimiter(self.path, kept)
-        return Dialect(self.path, delimiter, request.decimal or ".", request.skip, request.decimal is not None)
+        dialect = Dialect(self.path, delimiter, request.decimal or ".", request.skip, request.decimal is not None)
+        return with_labels(dialect, kept)
 
-    def _head_rows(self, lines: list[str], whole: bool) -> list[Row]:
+    def _head_rows(self, lines: list[str], whole: bool, left_out: dict[int, str]) -> list[Row]:
         rows: list[Row] = []
         try:
-            rows.extend(self.dialect.rows(lines, 1))
+            rows.extend(self.dialect.rows(lines, 1, left_out))
         except Unreadable:
             if whole:  # Otherwise the quote may close just below the head.
                 raise
@@ -125,26 +119,18 @@ class TextTable(Table):
             self.dialect = with_decimal(self.dialect, rows)
         return rows
 
-    def _blocks(self) -> Iterator[Block]:
+    def _omitted(self) -> Omitted:
+        omitted = Omitted(self.dialect, max(self.width - len(self.text), 1), self.start)
+        omitted.add(self._above)
+        return omitted
+
+    def _blocks(self, cells: int) -> Iterator[Block]:
         with self._open() as file:
-            for _ in range(self.start - 1):
-                file.readline()
-            first = self.start
-            while text := file.read(self.block_chars):
-                parts = [text, file.readline()]
-                # End outside quotes. A lone one, as in 5" disk, has no partner to wait for.
-                quotes = sum(part.count('"') for part in parts if '"' in part)
-                while quotes % 2 and len(parts) < 200 and (line := file.readline()):
-                    parts.append(line)
-                    quotes += line.count('"')
-                text = "".join(parts)
-                length = text.count("\n") + (text[-1] != "\n")
-                yield Block(first, length, text)
-                first += length
+            yield from text_lines.blocks(file, self.dialect, self.start, int(cells * self._cell_chars))
 
     def _rows(self, block: Block) -> Iterator[Row]:
         with reading(self.path, KIND):
-            for row in self.dialect.rows(block.text.split("\n"), block.first):
+            for row in self.dialect.rows(block.text.removesuffix("\n").split("\n"), block.first, block.left_out):
                 if len(row.cells) < self.width or any(map(str.strip, row.cells[self.width :])):
                     raise Unreadable(
                         f"{self.path}, line {row.line:,} ({row.cells[0][:40]!r}) has {len(row.cells):,} cells, but the "
@@ -159,40 +145,48 @@ class TextTable(Table):
             return False
         return not any(block.first <= line < block.first + block.length for line in self.dialect.skip)
 
-    def _frame(self, block: Block, **options: Any) -> Any:
-        """The block as pandas reads it, or None where that might differ from `_rows`."""
-        text = block.text
-        if self.width > PANDAS_WIDTH or not self._is_plain(block):
+    def _columns(self, block: Block, positions: Sequence[int], kind: str) -> Any:
+        """Those columns as Arrow reads them, in one record batch; or None where that might differ from `_rows`."""
+        text, delimiter = block.text.removesuffix("\n") + "\n", self.dialect.delimiter
+        if self.width > ARROW_WIDTH or not self._is_plain(block) or may_end_in_quotes(text, delimiter):
             return None
-        import pandas as pd
+        if delimiter == SPACES:
+            if text[0] == " " or any(run in text for run in ("  ", "\t", "\n ", " \n")):
+                return None
+        elif '"' in text and re.search(rf'"(?<= ")(?<![^ \n{re.escape(delimiter)}] ")', text):
+            return None  # Arrow takes a quote after a space for text.
+        if (trailing := len(self.dialect.split(text[: text.index("\n")])) - self.width) > 0:
+            text = text.replace(delimiter * trailing + "\n", "\n")
+        import pyarrow as pa
+        from pyarrow import csv
 
-        separator = r"\s+" if self.dialect.delimiter == SPACES else self.dialect.delimiter
-        options |= {"header": None, "keep_default_na": False, "skipinitialspace": " " in text, "low_memory": False}
+        data = text.encode()
+        every, names = list(map(str, range(self.width))), list(map(str, positions))
         try:
-            frame = pd.read_csv(io.BytesIO(text.encode()), sep=separator, decimal=self.dialect.decimal, **options)
-        except (ValueError, OverflowError):
+            table = csv.read_csv(
+                pa.BufferReader(data),
+                csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=every),
+                csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+                csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, kind),
+                    include_columns=names,
+                    null_values=[pad + gap for gap in GAPS for pad in ("", " ")],
+                    decimal_point=self.dialect.decimal,
+                ),
+                pa.system_memory_pool(),  # The default one keeps tens of megabytes for each thread.
+            )
+        except ValueError:
             return None
-        return None if len(frame) < block.length and '"' in text else frame  # A quote may have taken in some rows.
+        # With fewer rows than lines, one is blank or a quote has taken some in.
+        return table.combine_chunks().to_batches()[0] if table.num_rows == block.length else None
 
-    def _is_rectangular(self, text: str, frame: Any) -> bool:
-        """pandas fills a short row with gaps, and reads an extra cell of NA as it does a trailing separator."""
-        delimiter, (rows, width) = self.dialect.delimiter, frame.shape
-        if width < self.width or frame.iloc[:, self.width :].notna().any(axis=None):
-            return False
-        if width > self.width and (delimiter == SPACES or text.count(delimiter * (width - self.width) + "\n") < rows):
-            return False
-        if frame.iloc[:, self.width - 1].notna().all():
-            return True
-        return bool(delimiter != SPACES and '"' not in text and text.count(delimiter) == rows * (width - 1))
+    def _with_arrow(self, block: Block, positions: Positions) -> Array | None:
+        batch = self._columns(block, positions.tolist(), "float64")
+        if batch is None:
+            return None
+        import pyarrow as pa
 
-    def _with_pandas(self, block: Block, positions: Positions) -> Array | None:
-        frame = self._frame(block, na_values=GAPS)
-        if frame is None or not self._is_rectangular(block.text, frame):
-            return None
-        chosen = frame.iloc[:, positions]
-        if any(dtype.kind not in "iuf" for dtype in chosen.dtypes):
-            return None
-        values = chosen.to_numpy(np.float64)
+        values = batch.to_tensor(null_to_nan=True, memory_pool=pa.system_memory_pool()).to_numpy()
         return None if np.isnan(values[np.isnan(values[:, 0])]).all(axis=1).any() else values  # an empty row?
 
     def _with_numpy(self, block: Block, positions: Positions) -> Array | None:
@@ -217,6 +211,30 @@ class TextTable(Table):
                 raise self._stray(row, int(positions[words[0]]))
         return values[:count]
 
+    def _values(self, block: Block, positions: Positions) -> Array:
+        values = self._with_arrow(block, positions)
+        if values is None:
+            values = self._with_numpy(block, positions)
+        if values is None:
+            values = self._slowly(block, positions)
+        risky = at_risk(values)
+        return self._integers(block, positions, values, risky) if risky else values
+
+    def _integers(self, block: Block, positions: Positions, values: Array, risky: Sequence[int]) -> Array:
+        """With every digit, if all the cells are integers. If not, the floats will do unless they have lost some."""
+        rows = list(self._rows(block))
+        cells = [[row.cells[position] for position in positions.tolist()] for row in rows]
+        if all(map(INTEGER.fullmatch, itertools.chain(*cells))):
+            for dtype in np.int64, np.uint64:
+                with suppress(OverflowError):
+                    return np.array([list(map(int, row)) for row in cells], dtype)
+        for (at, row), column in itertools.product(enumerate(rows), risky):
+            digits = re.sub(r"[\s'\u2019]|[.,](?=\d{3}\b)|[.,]0*$", "", cells[at][column]).replace("\u2212", "-")
+            if INTEGER.fullmatch(digits) and int(digits) != float(digits) == values[at, column]:
+                place = f"{self.path}, line {row.line:,}, column {positions[column] + 1}"
+                raise Unreadable(rounding_refusal(place, int(digits)))
+        return values
+
     def _stray(self, row: Row, position: int) -> Unreadable:
         cell = row.cells[position].strip()
         column = f"column {position + 1}" + (f" ({self.names[position]})" if self.names else "")
@@ -233,32 +251,38 @@ class TextTable(Table):
         )
 
     def matrix(self, positions: Positions | None) -> Matrix:
-        return Chunks(lambda _: self._chunks(self.spelled_out(positions)))
+        # Twice as many blocks are in flight as for other files, each both as text and as numbers.
+        return Chunks(lambda spare: self._chunks(self.spelled_out(positions), chunk_cells(spare / 4)))
 
-    def _chunks(self, positions: Positions) -> Iterator[Array]:
-        wide, checked = self.width > PANDAS_WIDTH, not self.request.keep_totals
+    def _chunks(self, positions: Positions, cells: int) -> Iterator[Array]:
+        checked, omitted = not self.request.keep_totals, self._omitted()
 
         def parse(block: Block) -> tuple[Block, Array]:
             if checked and self.text and totals.may_be_labelled(block.text):
                 totals.check_labels(self.path, list(self._rows(block)), (), self.text)
-            values = (self._with_numpy if wide else self._with_pandas)(block, positions)
-            return block, self._slowly(block, positions) if values is None else values
+            return block, self._values(block, positions)
 
-        # Only pandas lets other threads run.
-        parsed = map(parse, self._blocks()) if wide or self.whole else ahead(parse, self._blocks())
-        filled = ((block, values) for block, values in parsed if len(values))
+        def filled() -> Iterator[tuple[Block, Array]]:
+            threaded = self.width <= ARROW_WIDTH and not self.whole  # Only Arrow lets other threads run.
+            for block, values in (ahead if threaded else map)(parse, self._blocks(cells)):
+                omitted.add(block.left_out)
+                if len(values):
+                    yield block, values
+
         sums, rows, top = np.zeros(len(positions)), 0, None
         # The last block is checked before it is given out, so that totals are named ahead of any gap in them.
-        for (block, values), following in itertools.pairwise(itertools.chain(filled, [(None, None)])):
+        for (block, values), following in itertools.pairwise(itertools.chain(filled(), [(None, None)])):
             assert block is not None and values is not None
             rows, top = rows + len(values), values[0].copy() if top is None else top
             with np.errstate(invalid="ignore", over="ignore"):
-                total = values.sum(axis=0)
+                total = values.sum(axis=0, dtype=np.float64)
                 sums += np.nansum(values, axis=0) if np.isnan(total).any() else total
             if following[0] is None and checked:
                 self._check_ends(block, top, values[-1], sums, rows)
             yield values
-        self.rows = rows
+        self.rows, self.left_out = rows, omitted.notes()
+        if warning := omitted.warning():
+            warn_left_out(f"{self.path}: {warning}")
 
     def _check_ends(self, block: Block, top: Array, last: Array, sums: Array, rows: int) -> None:
         lines = block.text.split("\n")
@@ -270,16 +294,17 @@ class TextTable(Table):
             totals.check_sum(self.path, self.start, top, sums)
 
     def labels(self, positions: Sequence[int]) -> Iterator[Labels]:
-        names, rows = self.label_names(positions), 0
-        for block in self._blocks():
-            frame = self._frame(block, usecols=list(positions), dtype=object, na_filter=False)
-            columns = [] if frame is None else [[cell.strip() for cell in frame[p].tolist()] for p in positions]
-            if frame is None or not all(map(any, zip(*columns, strict=True))):  # an empty row?
+        names, rows, omitted = self.label_names(positions), 0, self._omitted()
+        for block in self._blocks(chunk_cells(LITTLE)):
+            batch = self._columns(block, positions, "string")
+            columns = [] if batch is None else [[cell.strip() for cell in column.to_pylist()] for column in batch]
+            if batch is None or not all(map(any, zip(*columns, strict=True))):  # an empty row?
                 cells = [[row.cells[position].strip() for position in positions] for row in self._rows(block)]
                 columns = [[row[i] for row in cells] for i in range(len(positions))]
             rows += len(columns[0])
+            omitted.add(block.left_out)
             yield {name: np.array(column, object) for name, column in zip(names, columns, strict=True)}
-        self.rows = rows
+        self.rows, self.left_out = rows, omitted.notes()
 
     def count(self) -> int:
         if self.rows is None:
