@@ -9,13 +9,14 @@ from gpupca.backends.stacks import stacks_on
 from gpupca.batched.fitting import BadMember
 from gpupca.batched.inputs import Batch, Group, as_index, open_weights
 from gpupca.batched.model import BatchModel
-from gpupca.batched.outputs import like_input, opened, sink
+from gpupca.batched.outputs import like_input, opened
 from gpupca.batched.planning import Plan, choose_backend, make_plan, stored_bytes
 from gpupca.engine import Options
 from gpupca.engine.ladder import shrinking
 from gpupca.engine.planning import refusal
 from gpupca.engine.progress import Progress, progress_bar
 from gpupca.model import rules
+from gpupca.sources import foreign
 from gpupca.sources.base import ROWS, Cut
 from gpupca.sources.dtypes import F32, F64, is_whole, result_dtype
 from gpupca.views.reader import first_bad_value
@@ -90,6 +91,8 @@ class _Pass:
 
     def run(self, out: Any, weights: Any) -> Any:
         batch, home = self.batch, self.batch.home
+        if out is None and batch.lengths is None:
+            out = foreign.empty_tensor(batch.like, (*batch.shape, batch.groups[0].rows, self.width), self.dtype)
         if out is not None:
             with opened(out, batch, self.width, self.dtype) as target:
                 self._fill_all([target], weights)
@@ -128,7 +131,7 @@ class _Pass:
             for rows in Cut(ROWS, size).spans(group.rows):
                 blocks = plan.blocks(group, rows, progress, self.batch.columns * self.batch.dtype.itemsize)
                 with self.backend.active():
-                    self.backend.map(blocks, self._work(group, weights, rows), sink(out[:, rows], self.backend))
+                    self.backend.map(blocks, self._work(group, weights, rows), foreign.sink(out[:, rows], self.backend))
 
         shrinking(attempt, self.options, lambda options: self._plan(group, options)[1].bytes)
 

@@ -10,8 +10,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from gpupca.backends.base import Array, Backend, Sink
-from gpupca.backends.cpu import CPU
+from gpupca.backends.base import Array
 from gpupca.batched.inputs import Batch, home_of
 from gpupca.files import atomic
 from gpupca.sources import foreign
@@ -52,24 +51,10 @@ def opened(out: Any, batch: Batch, width: int, dtype: np.dtype[Any]) -> Iterator
         yield _Rows(_StackFile(file, shape, dtype), slice(0, shape[-2]))
 
 
-def sink(target: Any, backend: Backend) -> Sink:
-    """A card's backend can store its pieces anywhere, but the CPU's only on the host."""
-    return _Uploads(target) if backend is CPU and foreign.card(target) is not None else target
-
-
-@dataclass(frozen=True)
-class _Uploads:
-    target: Array
-
-    def __setitem__(self, members: slice, piece: Array) -> None:
-        card = home_of(foreign.card(self.target))
-        with card.active():
-            self.target[members] = card.asarray(piece)
-
-
 def _checked(out: Any, shape: tuple[int, ...]) -> Array:
-    target = out if isinstance(out, np.ndarray) else foreign.unwrap(out)
-    if target is None or target.shape != shape or target.dtype.kind != "f" or not target.flags.c_contiguous:
+    target = foreign.writable(out)
+    in_order = hasattr(target, "flags") and target.flags.c_contiguous
+    if not in_order or target.shape != shape or target.dtype.kind != "f":
         raise ValueError(f"out must be a .npy path, or a float array in C order of shape {shape}.")
     return target
 

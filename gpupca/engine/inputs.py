@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends.base import Array
-from gpupca.backends.cpu import CPU
 from gpupca.sources import foreign
 from gpupca.sources.array import ArraySource
 from gpupca.sources.base import Source, Stream
@@ -78,6 +77,8 @@ def _shards(parts: Sequence[Any], features: Sequence[str] | None) -> Source:
 
 def _array_source(data: Any) -> Source:
     array = foreign.unwrap(data)
+    if isinstance(data, (list, tuple)) and data and foreign.unwrap(data[0]) is not None:  # rows, one by one
+        data = [foreign.to_host(row) for row in data]
     card = None if array is None else foreign.card(array)
     if array is None:
         array = data if is_sparse(data) or _is_dataset(data) else _host_array(data)
@@ -119,12 +120,17 @@ def _numbers(objects: Array) -> Array:
         raise type(error)(f"The value at row {row}, column {column} is not a number: {error}") from error
 
 
+def host_floats(values: Any) -> Array:
+    """Weights or divisors, from any library and device. Masked ones become NaN."""
+    values = foreign.to_host(values)
+    return np.ma.filled(np.asanyarray(values, np.float64), np.nan)
+
+
 def row_weights(weights: Any, rows: int | None) -> Array | None:
     """Checked float64 weights on the host. A stream's number of rows is not known."""
     if weights is None:
         return None
-    array = foreign.unwrap(weights)
-    weights = np.asarray(weights if array is None else CPU.to_host(array), np.float64)
+    weights = host_floats(weights)
     if weights.ndim == 0 and rows is not None:
         weights = np.full(rows, weights)
     if weights.ndim != 1 or rows not in (None, len(weights)):

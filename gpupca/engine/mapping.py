@@ -51,6 +51,8 @@ def apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: An
         with _file_sink(Path(out), data, width, dtype) as sink:
             _fill(kind, model, matrix, options, sink)
         return out
+    if out is None and isinstance(matrix, Source):
+        out = foreign.empty_tensor(data, (matrix.shape[0], width), output_dtype(model, matrix.dtype))
     if out is not None:
         target = _checked_target(out, None if isinstance(matrix, Stream) else matrix.shape[0], width)
         if isinstance(data, np.ndarray) and isinstance(target, np.ndarray) and np.shares_memory(data, target):
@@ -68,7 +70,8 @@ def apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: An
     with progress_bar(options, "transform", job.layout.bytes) as progress:
         job.run(results, progress)
     with home.active():
-        return results if foreign.unwrap(data) is None else foreign.rewrap(home.asarray(results), data)
+        results = home.asarray(results)
+    return results if foreign.unwrap(data) is None else foreign.rewrap(results, data)
 
 
 def in_order(kind: type[Kernel], model: Model, data: Any, options: Options) -> Iterator[Array]:
@@ -151,20 +154,19 @@ def _fill(kind: type[Kernel], model: Model, matrix: Source | Stream, options: Op
     if isinstance(matrix, Source):
         job = Pass(kind, model, matrix, options)
         with progress_bar(options, "transform", job.layout.bytes) as progress:
-            job.run(sink, progress)
+            job.run(foreign.sink(sink, job.backend), progress)
         return matrix.shape[0]
     done = 0
     for piece in in_order(kind, model, matrix, options):
         if done + len(piece) > getattr(sink, "shape", [math.inf])[0]:
             raise ValueError(f"out has {sink.shape[0]} rows, but the stream has more. Give one row for each.")
-        sink[slice(done, done + len(piece))] = piece
+        foreign.sink(sink, CPU)[slice(done, done + len(piece))] = piece
         done += len(piece)
     return done
 
 
 def _checked_target(out: Any, rows: int | None, width: int) -> Any:
-    target = foreign.unwrap(out)
-    target = out if target is None else target
+    target = foreign.writable(out)
     shape = tuple(getattr(target, "shape", ()))
     if len(shape) != 2 or shape[1] != width or rows not in (None, shape[0]) or np.dtype(target.dtype).kind != "f":
         wanted, given = f"({'rows' if rows is None else rows}, {width})", getattr(target, "dtype", type(out).__name__)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends.base import Array
+from gpupca.engine.inputs import host_floats
+from gpupca.sources import foreign
 from gpupca.sources.dtypes import default_tol
 
 SOLVERS = {name: name for name in ("auto", "covariance_eigh", "gram", "full", "krylov")}
@@ -74,8 +76,8 @@ def _require(holds: bool, name: str, value: Any, wanted: str) -> None:
 
 
 def _divisors(scale: Any) -> Array:
-    _require(np.ndim(scale) == 1, "scale", scale, "True, False or one divisor per feature")
-    divisors = np.array(scale, dtype=np.float64)
+    _require(np.ndim(foreign.to_host(scale)) == 1, "scale", scale, "True, False or one divisor per feature")
+    divisors = host_floats(scale).copy()
     bad = np.flatnonzero(~((divisors > 0) & (divisors < np.inf)))
     if len(bad):
         raise ValueError(f"scale[{bad[0]}] is {divisors[bad[0]]}, but a divisor must be positive and finite.")

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, OneToOneFeatureMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.utils._set_output import _get_output_config
 from sklearn.utils.metadata_routing import UNUSED
 from sklearn.utils.validation import validate_data
 
@@ -19,6 +20,7 @@ from gpupca.estimators.fitted import Attribute, Fitted
 from gpupca.model import Model, gaussian, output
 from gpupca.model.importance import Importance
 from gpupca.model.limits import ControlLimits, control_limits, empirical_limits
+from gpupca.sources import foreign
 from gpupca.sources.base import ROWS
 from gpupca.sources.frame import FEW_VALUES, library_of, open_frame
 from gpupca.sources.sparse import is_sparse
@@ -51,11 +53,17 @@ class _Framed(TransformerMixin):
     """scikit-learn wraps these two methods, so that they follow `set_output`."""
 
     def transform(self, X: Any) -> Any:
-        return self._transform(X, None)
+        return self._frameable(self._transform(X, None))
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """`fit`, then `transform`. It also takes an iterator, which can be read only once."""
-        return self._fit_transform(X, sample_weight)
+        return self._frameable(self._fit_transform(X, sample_weight))
+
+    def _frameable(self, scores: Any) -> Any:
+        """pandas and polars take only arrays on the host."""
+        if type(scores) is np.ndarray or _get_output_config("transform", self)["dense"] == "default":
+            return scores
+        return np.asarray(foreign.to_host(scores))
 
 
 # Its own `transform` is left unwrapped, since `out` must come back as it is.
@@ -98,7 +106,7 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows, without those that missing="drop" leaves out."""
-        samples = self.score_samples(X)
+        samples = np.asarray(foreign.to_host(self.score_samples(X)), np.float64)
         if self.model_.missing == "drop":
             samples = samples[samples == samples]
         if samples.shape[0] == 0:
@@ -191,9 +199,12 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
             return X
         source = open_frame(X) if library_of(X) else None
         if source.feature_names != names if source else names is not None and _is_bare(X):
-            validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
-        elif source and source.shape[0] * source.shape[1] <= FEW_VALUES:  # The engine is quickest on a small array.
-            return source.block(ROWS, slice(0, source.shape[0]))
+            import pandas
+
+            header = pandas.DataFrame(columns=source and source.feature_names)  # It knows fewer kinds of frame.
+            validate_data(self, header, reset=False, skip_check_array=True, ensure_2d=False)
+        elif source and source.device is None and source.shape[0] * source.shape[1] <= FEW_VALUES:
+            return source.block(ROWS, slice(0, source.shape[0]))  # The engine is quickest on a small array.
         return source or X
 
     def _with_room(self) -> Model:

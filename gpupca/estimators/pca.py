@@ -12,12 +12,13 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils.metadata_routing import UNUSED
 
-from gpupca import engine, model
+from gpupca import backends, engine, model
 from gpupca.engine import Accumulator, Options, fitting
 from gpupca.estimators.base import FittedPCA
 from gpupca.estimators.fitted import Attribute, Fitted
 from gpupca.files import PathLike
 from gpupca.model.selection import reduced
+from gpupca.sources import foreign
 
 # What rows are summarised for, so that it cannot change between calls to partial_fit.
 _FIXED = ("n_components", "center", "scale", "missing", "solver", "tol")
@@ -118,7 +119,8 @@ class PCA(FittedPCA):
         none = _is_zero(self.n_components)
         fitted, scores = engine.fit_transform(X, self._options(1 if none else self.n_components), weights)
         if none:
-            fitted, scores = fitted.keep(0), 0 * scores if fitted.whiten == "zca" else scores[:, :0]
+            with backends.holding(foreign.card(scores)).active():
+                fitted, scores = fitted.keep(0), 0 * scores if fitted.whiten == "zca" else scores[:, :0]
         self._fitted = Fitted(fitted)
         return scores
 
@@ -157,7 +159,7 @@ class PCA(FittedPCA):
 
     def save(self, path: PathLike) -> None:
         """Write the model and its parameters to a .npz file, with no pickle, for `gpupca.load`."""
-        given = {name: np.asarray(value) for name, value in self.get_params(deep=False).items()}
+        given = {name: np.asarray(foreign.to_host(value)) for name, value in self.get_params(deep=False).items()}
         parameters = {
             name: value.item()
             for name, value in given.items()
@@ -168,9 +170,9 @@ class PCA(FittedPCA):
 
     def _options(self, n_components: Any) -> Options:
         values = (n_components, *_parameters(self), _seed(self.random_state))
-        try:
-            return _checked(*values)
-        except TypeError:  # An array of divisors cannot be a cache's key.
+        try:  # A tensor of divisors would be a cache's key by its identity, not its values.
+            return (_checked if isinstance(self.scale, bool) else _checked.__wrapped__)(*values)
+        except TypeError:  # Nor can a list of cards be one.
             return _checked.__wrapped__(*values)
 
     def _add(self, X: Any, weights: Any) -> Self:

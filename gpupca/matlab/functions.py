@@ -10,7 +10,7 @@ from gpupca import engine
 from gpupca.backends.base import Array
 from gpupca.backends.cpu import CPU
 from gpupca.engine import Options
-from gpupca.engine.inputs import bare, open_source
+from gpupca.engine.inputs import bare, host_floats, open_source
 from gpupca.errors import BadValue
 from gpupca.matlab.decomposition import Decomposition, eigenpairs, on_host, with_gaps, without_gaps
 from gpupca.model import rules
@@ -172,7 +172,7 @@ def _scale(variable_weights: Any, d: int) -> bool | Array:
 
 def _positive(name: str, values: Any, length: int, each: str) -> Array:
     """A vector, which from MATLAB may come as a row or a column."""
-    weights = np.atleast_1d(np.squeeze(CPU.asarray(values, F64)))
+    weights = np.atleast_1d(np.squeeze(host_floats(values)))
     if weights.shape != (length,):
         raise ValueError(f"{name} has shape {np.shape(values)}, but X has {length} {each}s. Give one weight for each.")
     bad = np.flatnonzero(~((weights > 0) & (weights < np.inf)))

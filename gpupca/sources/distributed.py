@@ -21,7 +21,7 @@ from gpupca.backends.base import Array, Backend, Blocks, Feed, Sink, T, Work
 from gpupca.backends.cpu import CPU
 from gpupca.backends.results import moved
 from gpupca.backends.workers import Workers, one_core, task_backend
-from gpupca.sources import foreign, graphs
+from gpupca.sources import graphs
 from gpupca.sources.array import check_matrix
 from gpupca.sources.base import ROWS, Cut, PerRow, Source
 from gpupca.sources.dtypes import check_real
@@ -139,7 +139,7 @@ class DaskSource(Source):
         def store(_: Key, pieces: _Pieces) -> None:
             while pieces.made:  # Emptied, since a local scheduler holds every result until the last is ready.
                 span, piece = pieces.made.pop()
-                out[span] = piece if isinstance(out, np.ndarray) else _on_device_of(out, piece)
+                out[span] = piece
                 if cut.tick:
                     cut.tick(span.stop - span.start)
 
@@ -160,10 +160,6 @@ class DaskSource(Source):
 
 def _new_name(word: str) -> str:
     return f"gpupca_{word}-{uuid.uuid4().hex}"
-
-
-def _on_device_of(out: Any, piece: Array) -> Array:
-    return piece if (card := foreign.card(out)) is None else backends.holding(card).asarray(piece)
 
 
 @dataclass(frozen=True)

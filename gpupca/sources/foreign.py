@@ -1,4 +1,4 @@
-"""CuPy, PyTorch and JAX arrays, seen as NumPy or CuPy arrays on the device where they are.
+"""CuPy, PyTorch, JAX and other CUDA arrays, seen as NumPy or CuPy arrays on the device where they are.
 
 A library that has not been imported cannot have made the input, so none is imported here.
 """
@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from gpupca import backends
 from gpupca.backends import cuda
-from gpupca.backends.base import Array
+from gpupca.backends.base import Array, Backend, Sink
+from gpupca.backends.cpu import CPU
 
 
 def unwrap(X: Any) -> Array | None:
@@ -20,7 +22,13 @@ def unwrap(X: Any) -> Array | None:
         return _from_torch(X)
     if _is(X, "jax", "Array"):
         return cuda.adopt(X) if _jax_device(X).platform == "gpu" else np.asarray(X)
-    return None
+    return _from_interface(X) if hasattr(X, "__cuda_array_interface__") else None
+
+
+def to_host(X: Any) -> Any:
+    """One of these libraries' arrays as NumPy's. Anything else is left as it is."""
+    array = unwrap(X)
+    return X if array is None else CPU.to_host(array)
 
 
 def card(array: Array) -> int | None:
@@ -38,11 +46,39 @@ def rewrap(result: Array, like: Any) -> Any:
     if _is(like, "jax", "Array"):
         jax = sys.modules["jax"]
         return jax.device_put(_export(result, jax.numpy.from_dlpack), _jax_device(like))
-    if (index := card(like)) is not None:
-        backend = cuda.open_device(index)
-        with backend.active():
-            return backend.asarray(result)
-    return result if card(result) is None else result.get()
+    home = backends.holding(card(unwrap(like)))
+    with home.active():
+        return home.asarray(result)
+
+
+def empty_tensor(like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """None unless `like` is a tensor. In CuPy's pool, a result could be reused while another stream still reads it."""
+    if _is(like, "torch", "Tensor") and (like.is_cuda or like.is_cpu):
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+    return None
+
+
+def writable(out: Any) -> Any:
+    """A view through which `out` can be filled."""
+    if _is(out, "jax", "Array") or (_is(out, "torch", "Tensor") and not (out.is_cuda or out.is_cpu)):
+        raise ValueError("out cannot be a JAX array, or a tensor that is not on the CPU or CUDA. Leave it out.")
+    array = unwrap(out)
+    return out if array is None else array
+
+
+def sink(target: Any, backend: Backend) -> Sink:
+    """A card's backend can store its pieces anywhere, but the others only on the host."""
+    return target if card(target) is None or backend.xp is not np else _Uploads(target)
+
+
+class _Uploads:
+    def __init__(self, target: Array) -> None:
+        self._target, self._home = target, backends.holding(card(target))
+
+    def __setitem__(self, span: slice, piece: Array) -> None:
+        with self._home.active():
+            self._target[span] = self._home.asarray(piece)
+            self._home.xp.cuda.get_current_stream().synchronize()  # Its owner may read it on another stream.
 
 
 def _is(X: Any, library: str, kind: str) -> bool:
@@ -72,6 +108,13 @@ def _from_torch(tensor: Any) -> Array:
 
         return tensor.view(torch.int16).numpy().view(bfloat16)
     return tensor.numpy()
+
+
+def _from_interface(X: Any) -> Array:
+    """CuPy would copy it to the current card, so the card that holds it is made current."""
+    cupy, address = cuda.open_device(None).xp, X.__cuda_array_interface__["data"][0]
+    with cuda.open_device(cupy.cuda.runtime.pointerGetAttributes(address).device if address else None).active():
+        return cupy.asarray(X)
 
 
 def _jax_device(array: Any) -> Any:

@@ -1,4 +1,4 @@
-"""pandas and polars data frames, and Arrow tables, read where their columns lie.
+"""pandas, polars and cuDF data frames, and Arrow tables, read where their columns lie.
 
 A library that has not been imported cannot have made the input, so none is imported to find out.
 """
@@ -10,12 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupca.backends.base import Array
+from gpupca.sources import foreign
 from gpupca.sources.array import DISK_RUN, ArraySource, check_matrix, contiguous_grain
 from gpupca.sources.base import Source
 from gpupca.sources.dtypes import F64, check_real, is_whole
 
 FEW_VALUES = 2**15  # A frame this small is copied whole, which costs less than a look at each column.
-_FRAMES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("polars", "LazyFrame"), ("pyarrow", "Table"))
+_FRAMES = (
+    ("pandas", "DataFrame"),
+    ("polars", "DataFrame"),
+    ("polars", "LazyFrame"),
+    ("pyarrow", "Table"),
+    ("pyarrow", "RecordBatch"),
+    ("cudf", "DataFrame"),
+)
 
 
 class Column(NamedTuple):
@@ -51,6 +59,8 @@ def open_frame(frame: Any) -> Source:
         frame = frame.to_pandas(types_mapper=pandas.ArrowDtype)  # These types share the table's memory.
     if library_of(frame) == "pandas":
         source, labels = _from_pandas(frame), frame.columns.tolist()
+    elif library_of(frame) == "cudf":
+        source, labels = _from_cudf(frame), list(frame.columns)
     elif isinstance(frame, sys.modules["polars"].LazyFrame):
         raise TypeError("A polars LazyFrame has no rows yet. Pass frame.collect(), or frame.collect_batches().")
     else:
@@ -95,6 +105,14 @@ def _pandas_column(series: Any) -> Column:
         return _plain(values.to_numpy(stored))  # a view
     dtype, fill = F64 if gaps and is_whole(stored) else stored, {"na_value": np.nan} if gaps else {}
     return Column(dtype, lambda rows: values[rows].to_numpy(dtype, **fill))
+
+
+def _from_cudf(frame: Any) -> Source:
+    try:
+        values = frame.to_cupy()
+    except ValueError:  # It has nulls.
+        values = frame.to_cupy(dtype=F64, na_value=np.nan)
+    return ArraySource(values, foreign.card(values))
 
 
 def _from_polars(frame: Any) -> Source:
