@@ -191,7 +191,7 @@ def test_dead_columns_give_finite_results(name):
     X = np.load(path)
     X = X if name.endswith("npy") else sparse.load_npz(path) if "indptr" in X else X[X.files[0]]
     pca, X = PCA(10, scale=True, whiten=True), X[:1500]
-    for result in (pca.fit_transform(X), pca.score_samples(X), pca.squared_residual(X), pca.control_limits()):
+    for result in (pca.fit_transform(X), pca.score_samples(X), pca.squared_residual(X), pca.control_limits(X=X)):
         assert np.isfinite(result).all()
 
 

@@ -201,7 +201,8 @@ def test_load_restores_the_model_and_its_parameters(pca, tmp_path):
     assert type(loaded) is type(pca)
     np.testing.assert_equal(loaded.get_params(), pca.get_params())
     np.testing.assert_array_equal(loaded.transform(X), pca.transform(X))
-    assert (loaded.score(X), loaded.control_limits()) == (pca.score(X), pca.control_limits())
+    assert loaded.score(X) == pca.score(X)
+    assert loaded.control_limits(corrected=False) == pca.control_limits(corrected=False)
 
 
 def test_a_file_from_the_command_line_shows_its_parameters(tmp_path):
