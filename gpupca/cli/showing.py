@@ -15,6 +15,7 @@ from gpupca.formats import scan
 from gpupca.formats.npz import is_model
 from gpupca.formats.refusals import listed
 from gpupca.model import Model, load
+from gpupca.model.importance import notes
 
 _MOST_ROWS, _MOST_AXES = 20, 6
 
@@ -34,7 +35,7 @@ def variance_table(model: Model) -> str:
     title = ", ".join([f"{model.count:,.0f} samples x {model.n_features:,} features", *filter(steps.get, steps)])
     table = _aligned([["", "variance", "share", "cumulative"], *rows])
     held = f"{k:,} component{'s hold' if k > 1 else ' holds'} {shares.sum():.2%} of the variance"
-    return f"{title}: {held}\n{table}\n{model.report}"
+    return "\n".join([f"{title}: {held}", table, repr(model.report), *notes(model, first=1)])
 
 
 def axes_table(model: Model) -> str:
@@ -62,6 +63,7 @@ def model_json(model: Model) -> str:
             "total_variance": model.total_variance,
             "feature_names": model.feature_names,
             "report": asdict(model.report),
+            "notes": notes(model, first=1),
         }
     )
 

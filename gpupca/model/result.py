@@ -71,6 +71,16 @@ class Model:
         return len(self.mean)
 
     @property
+    def rank(self) -> int:
+        """The number of components without the null ones at the end, whose axes are arbitrary."""
+        return len(np.trim_zeros(self.live, "b"))
+
+    @property
+    def is_standardised(self) -> bool:
+        """Whether the divisors are the training rows' own deviations."""
+        return self.scale is not None and bool((self.scale == self.spread).any())
+
+    @property
     def centre(self) -> Array:
         """The point that the axes pass through."""
         return self.mean if self.center else np.zeros_like(self.mean)
