@@ -28,6 +28,7 @@ _FIELDS = {
     "rung": ("", np.int8),
     "error": ("", np.float64),
 }
+_SETTINGS = ("shape", "center", "missing", "tol", "parameters")
 
 
 class Members(NamedTuple):
@@ -90,7 +91,7 @@ class BatchModel:
 
 
 def save(model: BatchModel, path: PathLike) -> None:
-    settings = {name: getattr(model, name) for name in ("shape", "center", "missing", "tol", "parameters")}
+    settings = {name: getattr(model, name) for name in _SETTINGS}
     settings |= {"dtype": model.dtype.name, "report": asdict(model.report)}
     with model.home.active():
         arrays = {name: CPU.to_host(array) for name, array in model.members._asdict().items() if array is not None}
@@ -98,7 +99,7 @@ def save(model: BatchModel, path: PathLike) -> None:
 
 
 def load(path: PathLike) -> BatchModel:
-    return file.read(path, _from_file)
+    return file.read(path, _from_file, {*_FIELDS, *_SETTINGS, "dtype", "report", file.BATCH_MARK})
 
 
 def _from_file(settings: dict[str, Any], stored: Any) -> BatchModel:
@@ -108,6 +109,12 @@ def _from_file(settings: dict[str, Any], stored: Any) -> BatchModel:
     for name, array in arrays.items():
         letters, dtype = _FIELDS[name]
         file.check_array(name, array, tuple(sizes[letter] for letter in "m" + letters), np.dtype(dtype).kind)
+    file.check_values(arrays)
+    file.check_settings(settings)
+    if (arrays["count"] <= 1).any():
+        raise ValueError("count is not above 1")
+    if ((arrays["components"] < 0) | (arrays["components"] > sizes["k"])).any():
+        raise ValueError("components does not match the axes")
     return BatchModel(
         Members(**{"scale": None, **arrays}),
         shape,
@@ -115,6 +122,6 @@ def _from_file(settings: dict[str, Any], stored: Any) -> BatchModel:
         str(settings["missing"]),
         np.dtype(settings["dtype"]),
         float(settings["tol"]),
-        Report(**settings["report"]),
+        file.read_report(settings["report"]),
         dict(settings["parameters"]),
     )

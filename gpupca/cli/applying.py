@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from pathlib import Path
 
 import click
@@ -22,13 +23,13 @@ from gpupca.cli.steps import (
     write_rows,
     write_scores,
 )
-from gpupca.engine.diagnostics import Monitor
+from gpupca.engine.diagnostics import Monitor, for_squares
 from gpupca.engine.kernels import Reconstruction
 from gpupca.formats import Scan, scan
 from gpupca.formats.refusals import listed
 from gpupca.formats.writers import output_format
 from gpupca.model import Model, load
-from gpupca.model.limits import control_limits
+from gpupca.model.limits import ControlLimits, control_limits, empirical_limits
 
 
 def _open(model_file: Path, data: tuple[str, ...], output: Path, reading: flags.Keywords) -> tuple[Model, Scan]:
@@ -113,6 +114,9 @@ def inverse(
     metavar="P",
     help="The share of normal rows within each limit. [default: 0.99]",
 )
+@click.option(
+    "--limits-from", metavar="FILE", help="Normal rows that the fit has not seen: their quantiles are the limits."
+)
 @flags.as_json
 @flags.reading
 @flags.running
@@ -121,6 +125,7 @@ def monitor(
     data: tuple[str, ...],
     output: Path,
     level: float,
+    limits_from: str | None,
     as_json: bool,
     reading: flags.Keywords,
     running: flags.Keywords,
@@ -128,6 +133,7 @@ def monitor(
     """Check DATA's rows against MODEL: Hotelling's T2 within its components, and the squared residual Q outside.
 
     The output has T2, Q, T2_alarm and Q_alarm for each row. An alarm is 1 above the control limit.
+    Rows that the model drops for their gaps are not checked, and are counted apart.
 
     \b
     Example:
@@ -136,21 +142,40 @@ def monitor(
     """
     options = engine.Options(**running)
     model, found = _open(model_file, data, output, reading)
-    limits, counts = control_limits(model, level), np.zeros(2, int)
+    model = for_squares(model)
+    if limits_from is None:
+        limits = _gaussian_limits(model, level)
+    else:
+        normal = open_data([limits_from], reading)
+        check_outputs([output], normal.paths)
+        with applying(model, normal):
+            limits = empirical_limits(model, engine.in_order(Monitor, model, normal, options), level)
+    counts = np.zeros(3, int)  # of each alarm, and of unchecked rows
 
     def with_alarms(piece: Array) -> Array:
         alarms = piece > np.array(limits)
-        counts[:] += alarms.sum(axis=0)
+        counts[:] += *alarms.sum(axis=0), np.isnan(piece).any(axis=1).sum()
         return np.hstack([piece, np.where(np.isnan(piece), piece, alarms)])
 
     with applying(model, found):
         pieces = map(with_alarms, engine.in_order(Monitor, model, found, options))
         rows = write_rows(output, ["T2", "Q", "T2_alarm", "Q_alarm"], pieces, found)
-    facts: flags.Keywords = {"n_samples": rows, "level": level}
+    *alarms, unchecked = counts.tolist()
+    checked = rows - unchecked
+    facts: flags.Keywords = {"n_samples": rows, "n_checked": checked, "n_unchecked": unchecked, "level": level}
     lines = []
-    for name, limit, count in zip(("T2", "Q"), limits, counts.tolist(), strict=True):
+    for name, limit, count in zip(("T2", "Q"), limits, alarms, strict=True):
         facts |= {f"{name.lower()}_limit": limit, f"{name.lower()}_alarms": count}
-        lines.append(
-            f"{name}: {count:,} of {rows:,} rows ({count / rows:.2%}) are above the {level:g} limit, {limit:.8g}"
-        )
+        share = count / max(checked, 1)
+        lines.append(f"{name}: {count:,} of {checked:,} rows ({share:.2%}) are above the {level:g} limit, {limit:.8g}")
+    if unchecked:
+        lines.append(f"Not checked: {unchecked:,} of {rows:,} rows, which have gaps")
     click.echo(json.dumps(facts) if as_json else "\n".join(lines))
+
+
+def _gaussian_limits(model: Model, level: float) -> ControlLimits:
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        limits = control_limits(model, level)
+    for warning in caught:
+        note(f"Warning: {warning.message}")
+    return limits

@@ -17,7 +17,7 @@ def for_squares(model: Model) -> Model:
 
 
 class _Diagnostic(Kernel):
-    """Splits each prepared row into its scores and a residual at right angles to the axes."""
+    """Splits each prepared row into its scores and a residual at right angles to the axes. Null axes hold no score."""
 
     def __init__(self, model: Model, backend: Backend, arithmetic: Arithmetic) -> None:
         if arithmetic.sparse:  # Their Q is a difference of squares.
@@ -25,7 +25,7 @@ class _Diagnostic(Kernel):
         self.backend, self.dtype = backend, arithmetic.dtype
         self._projection = projection = Projection(model, backend, arithmetic)
         self._gain = backend.asarray(rules.whitening_gain(np, model.deviations, model.live, 0.0), self.dtype)
-        self._complete = model.n_components == model.n_features
+        self._rank, self._complete = model.rank, model.rank == model.n_features
         if arithmetic.sparse:
             self._overlaps = backend.matmul(projection.axes, projection.axes.T)
 
@@ -41,11 +41,14 @@ class _Diagnostic(Kernel):
             return False
         # What float32 loses must be small beside the residual, or below what the stored values can show.
         visible = max(model.discarded[0], d * gaussian.least_variance(model) / model.tol**2)
-        return model.n_components == d or bool(rules.float32_suffices(total**0.5, visible**0.5, model.tol))
+        return model.rank == d or bool(rules.float32_suffices(total**0.5, visible**0.5, model.tol))
 
     def split(self, raw: Array) -> tuple[Array, Array]:
         block = self._projection.preparer.plain(raw)
-        return block, self._projection.project(block)
+        scores = self._projection.project(block)
+        if self._rank < scores.shape[1]:
+            scores[:, self._rank :] *= 0  # NaN stays NaN.
+        return block, scores
 
     def t2(self, scores: Array) -> Array:
         return self.squared_norms(scores * self._gain)

@@ -1,8 +1,12 @@
-"""The model file: a .npz of plain arrays, with a version and no pickle."""
+"""The model file: a .npz of plain arrays, with a version and no pickle.
+
+Format 1 is format 2 without the optional keys. Any later addition is an optional key too, whose absence means "off".
+"""
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +17,7 @@ from gpupca.backends.base import Array, T
 from gpupca.files import PathLike, atomic
 from gpupca.model.result import Model, Report
 
-VERSION = 1
+VERSION = 2
 BATCH_MARK = "gpupca_batch"  # an entry that only a batch's file has
 _SETTINGS = {"count": float, "center": bool, "whiten_epsilon": float, "missing": str, "tol": float}
 _CHOICES = {
@@ -23,27 +27,33 @@ _CHOICES = {
     "dtype": ("float32", "float64"),
 }
 _RANGES = {"count": (math.nextafter(1, 2), 1e300), "whiten_epsilon": (0, math.inf), "tol": (0, 1)}
+_RANGES["effective_rows"] = (0.5, 1e300)
 _REPORT = {"solver": str, "device": str, "precision": str, "passes": int, "error_estimate": float, "seconds": float}
 # Each array's shape, in components (k) and features (d).
 _ARRAYS = {"axes": "kd", "deviations": "k", "live": "k", "discarded": "3", "mean": "d", "spread": "d", "scale": "d"}
+_KEYS = {*_SETTINGS, *_CHOICES, *_ARRAYS, "feature_names", "scaled", "report", "parameters"}
+_OPTIONAL_KEYS = {"effective_rows", "discarded_variances"}
 
 
 def save(model: Model, path: PathLike) -> None:
     settings = {name: kind(getattr(model, name)) for name, kind in _SETTINGS.items()}
     settings |= {"whiten": model.whiten, "dtype": model.dtype.name, "feature_names": model.feature_names}
     settings |= {"scaled": model.scale is not None, "report": asdict(model.report), "parameters": model.parameters}
-    arrays = {name: array for name in _ARRAYS if (array := getattr(model, name)) is not None}
+    if model.effective_rows is not None:
+        settings["effective_rows"] = float(model.effective_rows)
+    arrays = {name: array for name in (*_ARRAYS, "discarded_variances") if (array := getattr(model, name)) is not None}
     write(path, settings, arrays)
 
 
 def load(path: PathLike) -> Model:
     if holds_batch(path):
         raise ValueError(f"{path} holds a batch of models, not one. Open it in Python with gpupca.load.")
-    return read(path, _model)
+    return read(path, _model, _KEYS | _OPTIONAL_KEYS)
 
 
 def holds_batch(path: PathLike) -> bool:
-    return read(path, lambda _, stored: BATCH_MARK in stored)
+    with _opened(path) as stored:
+        return BATCH_MARK in stored
 
 
 def write(path: PathLike, settings: dict[str, Any], arrays: dict[str, Any]) -> None:
@@ -51,23 +61,32 @@ def write(path: PathLike, settings: dict[str, Any], arrays: dict[str, Any]) -> N
         np.savez(file, gpupca_version=VERSION, settings=np.bytes_(json.dumps(settings)), **arrays)
 
 
-def read(path: PathLike, build: Callable[[dict[str, Any], Any], T]) -> T:
-    """What `build` makes of the file's settings and arrays."""
+def read(path: PathLike, build: Callable[[dict[str, Any], Any], T], keys: set[str]) -> T:
+    """What `build` makes of the file's settings and arrays, whose names must be among `keys`."""
+    with _opened(path) as stored:
+        version = int(stored["gpupca_version"])
+        problem = f"model format {version}, and this gpupca reads formats 1 to {VERSION}"
+        if 1 <= version <= VERSION:
+            settings = json.loads(stored["settings"].item())
+            unknown = {*settings, *stored} - keys - {"gpupca_version", "settings"}
+            if not unknown:
+                return build(settings, stored)
+            problem = f"the key {min(unknown)!r:.40}, which this gpupca does not know"
+    raise ValueError(f"{path} has {problem}. Upgrade gpupca to open it.")
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[Any]:
     with Path(path).open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
                 _check_size(path, stored)
-                version = int(stored["gpupca_version"])
-                if version == VERSION:
-                    return build(json.loads(stored["settings"].item()), stored)
+                yield stored
         except Exception as error:  # Zip, .npy and JSON parsers fail in many ways on damaged bytes.
             raise ValueError(
                 f"{path} is not a gpupca model, or is damaged ({error}). Give a file written by save() or "
                 "`gpupca fit -o`, or copy it again."
             ) from error
-    raise ValueError(
-        f"{path} has model format {version}, and this gpupca reads format {VERSION}. Upgrade gpupca to open it."
-    )
 
 
 def _check_size(path: PathLike, stored: Any) -> None:
@@ -89,8 +108,10 @@ def _model(settings: dict[str, Any], stored: Any) -> Model:
     sizes = {"3": 3, **dict(zip("kd", arrays["axes"].shape, strict=True))}
     for name, array in arrays.items():
         check_array(name, array, tuple(sizes[letter] for letter in _ARRAYS[name]), "b" if name == "live" else "f")
-    _check_values(arrays)
-    _check_settings(settings)
+    if "discarded_variances" in stored:
+        arrays["discarded_variances"] = _discarded_variances(stored["discarded_variances"], sizes["d"] - sizes["k"])
+    check_values(arrays)
+    check_settings(settings)
     names = settings["feature_names"]
     if names is not None and (not isinstance(names, list) or list(map(type, names)) != [str] * sizes["d"]):
         raise ValueError("the feature names do not match the axes")
@@ -100,11 +121,20 @@ def _model(settings: dict[str, Any], stored: Any) -> Model:
         dtype=np.dtype(settings["dtype"]),
         feature_names=None if names is None else tuple(names),
         parameters=dict(settings["parameters"]),
-        report=_report(settings["report"]),
+        report=read_report(settings["report"]),
+        effective_rows=settings.get("effective_rows"),
     )
 
 
-def _check_values(arrays: dict[str, Array]) -> None:
+def _discarded_variances(variances: Array, most: int) -> Array:
+    check_array("discarded_variances", variances, (min(variances.size, most),), "f")
+    if (np.diff(variances, append=0) > 0).any():
+        raise ValueError("discarded_variances do not fall towards 0")
+    return variances
+
+
+def check_values(arrays: dict[str, Array]) -> None:
+    """Of one model, or of a batch."""
     for name in ("deviations", "discarded", "spread"):
         if (arrays[name] < 0).any():
             raise ValueError(f"{name} is negative")
@@ -113,20 +143,21 @@ def _check_values(arrays: dict[str, Array]) -> None:
     if "scale" in arrays and (arrays["scale"] <= 0).any():
         raise ValueError("scale is not positive")
     with np.errstate(over="ignore"):
-        lengths = np.einsum("ij,ij->i", arrays["axes"], arrays["axes"], dtype=np.float64)
+        lengths = np.einsum("...j,...j->...", arrays["axes"], arrays["axes"], dtype=np.float64)
     if not np.allclose(lengths[arrays["live"]], 1, atol=0.01):
         raise ValueError("the axes are not of unit length")
 
 
-def _check_settings(settings: dict[str, Any]) -> None:
-    wrong = [name for name, choices in _CHOICES.items() if settings[name] not in choices]
-    wrong += [name for name, (low, high) in _RANGES.items() if not low <= settings[name] < high]
+def check_settings(settings: dict[str, Any]) -> None:
+    """Those that are there: a batch has fewer."""
+    wrong = [name for name, choices in _CHOICES.items() if name in settings and settings[name] not in choices]
+    wrong += [name for name, (low, high) in _RANGES.items() if name in settings and not low <= settings[name] < high]
     if wrong:
         raise ValueError(f"{wrong[0]} is {settings[wrong[0]]!r:.40}")
 
 
-def _report(stored: dict[str, Any]) -> Report:
-    report = Report(**{name: kind(stored[name]) for name, kind in _REPORT.items()})
+def read_report(stored: dict[str, Any]) -> Report:
+    report = Report(**stored | {name: kind(stored[name]) for name, kind in _REPORT.items()})
     if not (repr(report).isprintable() and math.isfinite(report.error_estimate + report.seconds)):
         raise ValueError("its report cannot be shown")
     return report

@@ -13,9 +13,22 @@ _RESOLUTION = 1e-14  # The variance left out is a difference, known to this shar
 
 def least_variance(model: Model) -> float:
     """The variance in one direction that rounding could give on its own."""
-    size = np.linalg.norm(np.hypot(model.spread, model.mean) / model.divisors) / model.n_features**0.5
+    varies = model.spread > 0  # A constant is rounded alike in every row.
+    sizes = np.hypot(model.spread, model.mean) / model.divisors
+    size = np.linalg.norm(sizes[varies] if varies.any() else sizes) / model.n_features**0.5
     null = rules.null_level(np, np.zeros(1), size, model.dtype, model.count, model.n_features)[0]
     return float(max(null**2, _RESOLUTION * model.total_variance / model.n_features)) or 1.0
+
+
+def q_rounding(model: Model) -> float:
+    """The most Q that rounding could give on its own: ours, and that of the stored values outside the axes' span."""
+    # A solver's errors are small beside the total, and beside the last component too, or it would have been refused.
+    ours = min(100 * _RESOLUTION * model.total_variance, 1e-3 * model.variances[model.live].min(initial=np.inf))
+    axes = model.axes[: model.rank]
+    outside = abs(1 - np.einsum("ij,ij->j", axes, axes, dtype=np.float64))
+    sizes = np.hypot(model.mean, 3 * model.spread) / model.divisors * (model.spread > 0)
+    stored = 2 * rules.null_level(np, np.zeros(1), sizes, model.dtype, model.count, model.n_features)
+    return float(ours + outside @ stored**2)
 
 
 def density(model: Model) -> tuple[Array, float, float]:

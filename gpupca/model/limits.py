@@ -1,6 +1,7 @@
-"""Control limits for Hotelling's T² and the squared residual Q of a new row, if rows are Gaussian."""
+"""Control limits for Hotelling's T² and the squared residual Q, if rows are Gaussian."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from numbers import Real
 from typing import NamedTuple
@@ -8,8 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gpupca.backends.base import Array
-from gpupca.model.gaussian import least_variance
+from gpupca.model import rules
+from gpupca.model.crossvalidation import left_out_norms
+from gpupca.model.gaussian import q_rounding
 from gpupca.model.result import Model
+
+_MOST_UNEVENNESS = 0.25  # beyond which a first-order correction for weights fails
+_GIVE_ROWS = (
+    "Give normal rows that the fit has not seen (X= in control_limits, limits_from= in a chart, or --limits-from)"
+)
 
 
 class ControlLimits(NamedTuple):
@@ -20,7 +28,17 @@ class ControlLimits(NamedTuple):
 def control_limits(model: Model, level: float = 0.99, corrected: bool = True) -> ControlLimits:
     """The values that a share `level` of new rows stay within, if they are Gaussian and like the training rows."""
     check_level(level)
-    return ControlLimits(_t2_limit(model, level), max(_q_limit(model.discarded, level), _q_rounding(model)))
+    return ControlLimits(t2_limit(model, level), q_limit(model, level, corrected))
+
+
+def training_limits(model: Model, level: float) -> ControlLimits:
+    """The same for the training rows themselves, whose variances are the sample's."""
+    from scipy.special import betaincinv
+
+    k, freedom = int(model.live.sum()), model.count - model.center
+    # With as many components as rows, each row has the largest T² there is, and rounding must not take it over.
+    share = betaincinv(k / 2, (freedom - k) / 2, level) if 0 < k < freedom else bool(k) * (1 + 10 * model.tol)
+    return ControlLimits(float(freedom**2 / model.count * share), q_limit(model, level, corrected=False))
 
 
 def empirical_limits(model: Model, statistics: Iterable[Array], level: float) -> ControlLimits:
@@ -34,7 +52,7 @@ def empirical_limits(model: Model, statistics: Iterable[Array], level: float) ->
             "Give more rows, or a lower level."
         )
     t2, q = np.quantile(rows, float(level), axis=0).tolist()
-    return ControlLimits(t2, max(q, _q_rounding(model)))
+    return ControlLimits(t2, max(q, q_rounding(model)))
 
 
 def check_level(level: float) -> None:
@@ -42,12 +60,7 @@ def check_level(level: float) -> None:
         raise ValueError(f"level must be a probability between 0 and 1, such as 0.99, not {level!r}.")
 
 
-def _q_rounding(model: Model) -> float:
-    """Where nothing was left out, Q is rounding, which must not raise an alarm."""
-    return 100 * model.n_features * least_variance(model)
-
-
-def _t2_limit(model: Model, level: float) -> float:
+def t2_limit(model: Model, level: float) -> float:
     from scipy.special import fdtri
 
     k, n = int(model.live.sum()), model.count
@@ -63,7 +76,55 @@ def _t2_limit(model: Model, level: float) -> float:
     return float(inflation * k * freedom / (freedom - k + 1) * fdtri(k, freedom - k + 1, level))
 
 
-def _q_limit(norms: Array, level: float) -> float:
+def q_limit(model: Model, level: float, corrected: bool = True) -> float:
+    if model.rank < model.n_components:
+        model = model.keep(model.rank)
+    norms = _new_row_norms(model) if corrected and model.rank < model.n_features else model.discarded
+    return max(_quantile(norms, level), q_rounding(model))
+
+
+def _new_row_norms(model: Model) -> Array:
+    """`model.discarded` as it would be for rows that the fit has not seen."""
+    if model.effective_rows is None or model.discarded_variances is None:
+        _check_plain_limit(model)
+        return model.discarded
+    variances = np.append(model.variances, model.discarded_variances)
+    variances = variances[variances > rules.FLOOR**2 * variances[:1]]
+    effective = model.effective_rows - model.center
+    freedom = max(effective, len(variances))
+    k = min(model.n_components, math.ceil(freedom) - 1)  # Without one of the rows there may be a component fewer.
+    if not 0 <= k < len(variances):
+        return model.discarded
+    norms = np.array(left_out_norms(tuple(variances), k, freedom))
+
+    # To first order, the lean towards the training rows goes as one over their effective number.
+    unevenness = (freedom / max(effective, 1e-9) - 1) * (1 - model.discarded[0] / norms[0])
+    if unevenness > _MOST_UNEVENNESS:
+        raise ValueError(f"The weights are too uneven for a limit for Q with so many components. {_GIVE_ROWS}.")
+    norms /= 1 - unevenness
+    if model.center:  # The mean is an estimate too, and the variances divide by the total weight less 1.
+        norms *= (1 - 1 / model.count) * (1 + 1 / effective) ** 2
+    if model.is_standardised and effective > 2:  # So are the deviations.
+        norms *= effective / (effective - 2)
+    return norms
+
+
+def _check_plain_limit(model: Model) -> None:
+    n, d = model.effective_rows or model.count, model.n_features
+    if not rules.is_undersampled(n, d):
+        return
+    need = f"With {n:,.0f} rows of {d:,} features, a limit for Q needs every eigenvalue"
+    if model.effective_rows is None:
+        warnings.warn(
+            f"{need}, and this model was saved in format 1, which lacks them. Its limit may flag far too many rows. "
+            f"{_GIVE_ROWS}, or fit it again.",
+            stacklevel=6,  # the caller of the estimator's method, or of the chart
+        )
+    elif model.discarded[0] > q_rounding(model):
+        raise ValueError(f"{need}, and the fit found only the first {model.n_components:,}. {_GIVE_ROWS}.")
+
+
+def _quantile(norms: Array, level: float) -> float:
     """Jackson and Mudholkar's limit; or, where their power is not positive, Pearson's three-moment chi-squared."""
     from scipy.special import chdtri, ndtri
 

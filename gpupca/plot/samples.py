@@ -15,10 +15,10 @@ from gpupca.engine.kernels import Kernel, Scores
 from gpupca.formats import Scan, scan
 from gpupca.formats.refusals import listed
 from gpupca.model import Model
-from gpupca.model.limits import control_limits
+from gpupca.model.limits import check_level, empirical_limits, q_limit, t2_limit
 from gpupca.plot.cloud import MOST_NAMES, Cloud, draw_biplot, draw_scores
 from gpupca.plot.colours import Tally, colouring
-from gpupca.plot.inputs import index_of, model_of, require_count, spooled
+from gpupca.plot.inputs import blocks, index_of, model_of, require_count, spooled
 from gpupca.plot.series import draw_chart
 from gpupca.plot.style import prepared
 from gpupca.sources.base import ROWS, Cut, Source
@@ -62,21 +62,30 @@ def biplot(
     return ax
 
 
-def t2_chart(pca: Any, X: Any, *, level: float = 0.99, ax: Axes | None = None) -> Axes:
-    """Hotelling's T² of each row, against its control limit: how far out it lies along the components."""
-    return _chart(pca, X, 0, level, ax)
+def t2_chart(pca: Any, X: Any, *, level: float = 0.99, limits_from: Any = None, ax: Axes | None = None) -> Axes:
+    """Hotelling's T² of each row, against its control limit: how far out it lies along the components.
+
+    limits_from: normal rows that the fit has not seen, whose quantile is then the limit.
+    """
+    return _chart(pca, X, 0, level, limits_from, ax)
 
 
-def q_chart(pca: Any, X: Any, *, level: float = 0.99, ax: Axes | None = None) -> Axes:
+def q_chart(pca: Any, X: Any, *, level: float = 0.99, limits_from: Any = None, ax: Axes | None = None) -> Axes:
     """The squared residual Q of each row, against its control limit: how much of it the components miss."""
-    return _chart(pca, X, 1, level, ax)
+    return _chart(pca, X, 1, level, limits_from, ax)
 
 
-def _chart(pca: Any, X: Any, column: int, level: float, ax: Axes | None) -> Axes:
+def _chart(pca: Any, X: Any, column: int, level: float, normal: Any, ax: Axes | None) -> Axes:
     model = model_of(pca)
-    control_limits(model, level)  # A bad level is refused before the pass.
+    check_level(level)
+    if normal is None:
+        limit = (t2_limit, q_limit)[column](model, level)
+    else:
+        limit = empirical_limits(model, (block for _, block in blocks(_run(Monitor, pca, model, normal))), level)[
+            column
+        ]
     statistics = _run(Monitor, pca, model, X)
-    draw_chart(ax := prepared(ax), model, statistics, column, level)
+    draw_chart(ax := prepared(ax), statistics, column, limit, level)
     return ax
 
 

@@ -7,8 +7,6 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from gpupca.backends.base import Array
-from gpupca.model import Model
-from gpupca.model.limits import control_limits
 from gpupca.plot.inputs import blocks
 from gpupca.plot.style import BLUE, RED, counted, number, percent
 from gpupca.sources.base import Source
@@ -33,9 +31,9 @@ def stretches(pieces: Iterable[tuple[slice, Array]], n: int) -> tuple[Array, Arr
     return (starts + np.minimum(starts + length, n) - 1) / 2, low, total / np.where(count, count, np.nan), high
 
 
-def draw_chart(ax: Axes, model: Model, statistics: Source, column: int, level: float) -> None:
+def draw_chart(ax: Axes, statistics: Source, column: int, limit: float, level: float) -> None:
     """A control chart of T² (column 0) or Q (column 1)."""
-    n, limit = statistics.shape[0], control_limits(model, level)[column]
+    n = statistics.shape[0]
     at, low, mean, high = stretches(((span, block[:, column]) for span, block in blocks(statistics)), n)
     over, known = np.sum(
         [((b[:, column] > np.float64(limit)).sum(), np.isfinite(b[:, column]).sum()) for _, b in blocks(statistics)], 0

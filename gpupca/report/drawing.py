@@ -64,14 +64,14 @@ def figures(rows: Rows, shape: tuple[int, ...] | None) -> dict[str, list[Markup]
     model, k = rows.model, rows.model.n_components
     first, several = range(min(k, 2)), range(max(len(rows.colourings), 1))
     clouds = [rows.cloud(first, colour) for colour in several] + ([rows.cloud(range(2, 4))] if k >= 4 else [])
-    statistics = range(2 if model.n_components < model.n_features and model.discarded[0] else 1)
-    chart = partial(draw_chart, model=model, statistics=rows.results, level=LEVEL)
+    statistics = range(2 if model.discarded[0] else 1)
+    chart = partial(draw_chart, statistics=rows.results, level=LEVEL)
     drawn = {
         "scree": [_svg(5.2, 3.5, partial(plot.scree, model))],
         "scores": [
             _svg(_WIDE, 4.4 if at else 5.4, partial(draw_scores, cloud=cloud)) for at, cloud in enumerate(clouds)
         ],
-        "charts": [_svg(_WIDE, 2.4, partial(chart, column=column)) for column in statistics],
+        "charts": [_svg(_WIDE, 2.4, partial(chart, column=column, limit=rows.limits[column])) for column in statistics],
     }
     if shape:
         lines = math.ceil(min(k, _PICTURES) / _ACROSS)

@@ -11,7 +11,7 @@ from gpupca.engine.diagnostics import Monitor
 from gpupca.formats import Scan
 from gpupca.formats.table import IDENTIFIERS
 from gpupca.model import Model
-from gpupca.model.limits import control_limits
+from gpupca.model.limits import ControlLimits, training_limits
 from gpupca.plot.cloud import Cloud
 from gpupca.plot.colours import Colouring, Tally, colouring
 from gpupca.plot.inputs import blocks, spooled
@@ -39,6 +39,7 @@ class Overview(Monitor):
 class Rows:
     model: Model
     results: Source  # of Overview
+    limits: ControlLimits
     farthest: dict[int, Array]  # T² and Q of the rows that go farthest past a limit, by row
     colourings: list[Colouring]
     codes: Source | None  # a column for each colouring
@@ -60,12 +61,14 @@ class Rows:
 
 def gather(model: Model, found: Scan, options: engine.Options) -> Rows:
     results = spooled(engine.in_order(Overview, model, found, options))
-    n, farthest = results.shape[0], _farthest(model, results)
+    limits = training_limits(model, LEVEL)
+    n, farthest = results.shape[0], _farthest(results, limits)
     name_label, colourings = _roles(found, n)
     wanted = np.arange(n) if n <= _MOST_NAMED else np.array(list(farthest), int)
     names = {} if name_label is None else _names(found, name_label, wanted)
     encoded = (np.column_stack([c.encode(chunk[str(c.title)]) for c in colourings]) for chunk in found.label_chunks())
-    return Rows(model, results, farthest, colourings, spooled(encoded) if colourings else None, name_label, names)
+    codes = spooled(encoded) if colourings else None
+    return Rows(model, results, limits, farthest, colourings, codes, name_label, names)
 
 
 def _names(found: Scan, label: str, rows: Array) -> dict[int, object]:
@@ -78,11 +81,11 @@ def _names(found: Scan, label: str, rows: Array) -> dict[int, object]:
     return names
 
 
-def _farthest(model: Model, results: Source) -> dict[int, Array]:
-    limits = np.array([limit or np.inf for limit in control_limits(model, LEVEL)])
+def _farthest(results: Source, limits: ControlLimits) -> dict[int, Array]:
+    t2, q = (limit or np.inf for limit in limits)
     found: list[tuple[float, int, Array]] = []
     for span, block in blocks(results):
-        excess = np.maximum(block[:, 0] / limits[0], block[:, 1] / limits[1])
+        excess = np.maximum(block[:, 0] / t2, block[:, 1] / q)
         over = np.flatnonzero(excess > 1)
         rows = over[np.argsort(-excess[over], kind="stable")[:_FARTHEST]]
         found += [(-excess[row], span.start + int(row), block[row, :2].copy()) for row in rows]

@@ -10,7 +10,7 @@ from gpupca.files import PathLike, atomic
 from gpupca.formats import Scan
 from gpupca.formats.refusals import dimensions, listed
 from gpupca.model import Model
-from gpupca.model.limits import control_limits
+from gpupca.model.importance import notes as model_notes
 from gpupca.plot.cloud import MOST_MARKS
 from gpupca.plot.style import counted, number, percent, shown
 from gpupca.report.drawing import ARROWS, figures, image_shape
@@ -42,10 +42,10 @@ def write_report(path: PathLike, model: Model, found: Scan, options: engine.Opti
         title=found.paths[0].absolute().name + f" and {counted(others, 'more file')}" * bool(others),
         model=model,
         rows=rows,
+        notes=model_notes(model, first=1),
         level=LEVEL,
         arrows=ARROWS,
         correlations=model.center and options.scale is True,
-        limits=control_limits(model, LEVEL),
         gridded=rows.results.shape[0] > MOST_MARKS,
         shape=shape,
         shape_is_stated=bool(found.image_shape),

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import gpupca
 from gpupca.cli import main
 
+SAVED = Path(__file__).parents[1] / "models"
 VALUES = [None, True, False, 0, -1, 1, 0.5, 10**400, 1e308, float("nan"), float("inf"), "", "no", "zca", "int8", "O"]
 VALUES += [[], {}, [1, 2, 3, 4], [[]] * 4, "abcd", {"a": 1}, "\ud800", ["\ud800"] * 4]
 
@@ -80,10 +81,10 @@ def check_model(source, target, seed):
     return True
 
 
-@pytest.fixture
-def saved():
+@pytest.fixture(params=[1, 2])
+def saved(request):
     """A fixed file, so that each seed damages the same bytes in every run."""
-    return Path(__file__).parents[1] / "models" / "format-1.npz"
+    return SAVED / f"format-{request.param}.npz"
 
 
 def test_random_damage(saved, tmp_path):
@@ -102,6 +103,9 @@ def test_random_damage(saved, tmp_path):
         ({"members": {"scale": npy(np.zeros(4))}}, "scale"),
         ({"members": {"deviations": npy(-np.ones(2))}}, "deviations"),
         ({"members": {"axes": npy(np.ones((2, 4)))}}, "axes"),
+        ({"effective_rows": 0}, "effective_rows"),
+        ({"members": {"discarded_variances": npy(np.array([0.1, -0.1]))}}, "discarded_variances"),
+        ({"members": {"discarded_variances": npy(np.ones(3))}}, "discarded_variances"),
         ({"members": {"axes": claim((10**9, 10**9))}}, "damaged"),
     ],
 )
@@ -109,6 +113,34 @@ def test_what_would_give_wrong_scores_is_refused(saved, tmp_path, change, messag
     resave(saved, tmp_path / "bad.npz", **change)
     with pytest.raises(ValueError, match=message):
         gpupca.load(tmp_path / "bad.npz")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"center": "no"}, "center"),
+        ({"dtype": "int8"}, "dtype"),
+        ({"tol": -1}, "tol"),
+        ({"parameters": {"scale": True}, "members": {"scale": npy(-np.ones((2, 4)))}}, "scale is not positive"),
+        ({"members": {"deviations": npy(-np.ones((2, 2)))}}, "deviations"),
+        ({"members": {"axes": npy(np.ones((2, 2, 4)))}}, "unit length"),
+        ({"members": {"count": npy(np.zeros(2))}}, "count"),
+        ({"members": {"components": npy(np.array([2, 3]))}}, "components"),
+    ],
+)
+def test_a_batch_is_refused_as_one_model_is(version, tmp_path, change, message):
+    resave(SAVED / f"batch-format-{version}.npz", tmp_path / "bad.npz", **change)
+    with pytest.raises(ValueError, match=rf"bad\.npz.*damaged \(.*{message}"):
+        gpupca.load(tmp_path / "bad.npz")
+
+
+@pytest.mark.parametrize("name", ["format-2.npz", "batch-format-2.npz"])
+@pytest.mark.parametrize("change", [{"novelty": True}, {"members": {"novelty": npy(np.ones(4))}}])
+def test_an_unknown_key_is_refused(name, change, tmp_path):
+    resave(SAVED / name, tmp_path / "new.npz", **change)
+    with pytest.raises(ValueError, match=r"new\.npz has the key 'novelty'.*Upgrade"):
+        gpupca.load(tmp_path / "new.npz")
 
 
 def test_an_archive_that_unpacks_to_far_more_than_its_size_is_refused(saved, tmp_path):

@@ -48,6 +48,22 @@ def test_round_trip(device, tmp_path, dtype):
     assert all(array.dtype != object for array in np.load(tmp_path / "model", allow_pickle=False).values())
 
 
+def test_format_1_keeps_its_limit_with_a_warning_also_when_saved_again(tmp_path):
+    gpupca.load(SAVED / "format-1.npz").save(tmp_path / "again.npz")
+    assert np.load(tmp_path / "again.npz")["gpupca_version"] == 2
+    textbook = gpupca.PCA(2, scale=True).fit(hald()).control_limits(corrected=False)
+    for path in SAVED / "format-1.npz", tmp_path / "again.npz":
+        with pytest.warns(UserWarning, match="format 1.*normal rows") as caught:
+            assert gpupca.load(path).control_limits() == pytest.approx(textbook)
+        assert caught[0].filename == __file__
+
+
+def test_format_2_holds_what_the_limit_needs():
+    pca = gpupca.load(SAVED / "format-2.npz")
+    assert_allclose(pca.model_.discarded_variances, np.linalg.eigvalsh(np.corrcoef(hald().T))[1::-1])
+    assert_allclose(pca.control_limits(), gpupca.PCA(2, scale=True).fit(hald()).control_limits())
+
+
 def test_a_newer_file_is_named(tmp_path):
     np.savez(tmp_path / "new.npz", gpupca_version=VERSION + 1)
     with pytest.raises(ValueError, match=r"new\.npz has model format \d.*Upgrade"):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from gpupca import PCA
 from gpupca.datasets import hald
 
 FOLDERS = sorted((Path(__file__).parents[1] / "models").glob("pickles-*"))
@@ -22,6 +23,12 @@ def test_a_fitted_estimator(released):
     pca = released("fitted")
     assert_allclose(pca.explained_variance_, VARIANCES, rtol=1e-6)
     assert_allclose(pca.transform(hald()).var(axis=0, ddof=1), VARIANCES, rtol=1e-6)
+
+
+def test_a_fitted_estimator_keeps_its_limit_with_a_warning(released):
+    with pytest.warns(UserWarning, match="normal rows"):
+        limits = released("fitted").control_limits()
+    assert_allclose(limits, PCA(2).fit(hald()).control_limits(corrected=False), rtol=1e-6)
 
 
 @pytest.mark.parametrize(

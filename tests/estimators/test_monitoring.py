@@ -28,7 +28,7 @@ def test_hald():
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_tennessee_eastman(solver, device):
     pca = PCA(11, scale=True, svd_solver=solver, device=device).fit(data_file("matrices/tep_train.npy"))
-    t2, q = pca.control_limits(0.99)
+    t2, q = pca.control_limits(0.99, corrected=False)
     assert (t2, q) == pytest.approx((25.690202, 41.687625), abs=2e-6)
     faulty = np.load(data_file("matrices/tep_test_fault04.npy"))[160:]
     assert (pca.hotelling_t2(faulty) > t2).mean() == 0.0875
@@ -44,15 +44,16 @@ def test_the_q_limit_where_the_textbooks_collapses(solver):
     t1, t2, t3 = ((rest**power).sum() for power in (1, 2, 3))
     assert 1 - 2 * t1 * t3 / (3 * t2**2) < 0
     freedom = t2**3 / t3**2
-    assert pca.control_limits().q == pytest.approx(t1 + t3 / t2 * (stats.chi2(freedom).ppf(0.99) - freedom), rel=1e-5)
-    assert (pca.squared_residual(X) > pca.control_limits().q).sum() <= 2
+    limit = pca.control_limits(corrected=False).q
+    assert limit == pytest.approx(t1 + t3 / t2 * (stats.chi2(freedom).ppf(0.99) - freedom), rel=1e-5)
+    assert (pca.squared_residual(X) > limit).sum() <= 2
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("spectrum", SPECTRA)
-def test_the_q_limit_flags_one_row_in_a_hundred(spectrum, solver):
+def test_the_textbooks_q_limit_flags_one_row_in_a_hundred_if_the_variances_are_true(spectrum, solver):
     deviations = SPECTRA[spectrum]
-    limit = PCA(3, svd_solver=solver).fit(known(300, deviations, 150)).control_limits().q
+    limit = PCA(3, svd_solver=solver).fit(known(300, deviations, 150)).control_limits(corrected=False).q
     residuals = np.random.default_rng(0).standard_normal((20_000, 147), np.float32) ** 2 @ deviations[3:] ** 2
     assert 0.007 < (residuals > limit).mean() < 0.013
 
@@ -60,11 +61,10 @@ def test_the_q_limit_flags_one_row_in_a_hundred(spectrum, solver):
 @pytest.mark.parametrize("spectrum", SPECTRA)
 def test_the_krylov_estimate_of_the_q_limit_is_within_one_percent(spectrum):
     X = known(300, SPECTRA[spectrum], 150)
-    exact = PCA(3, svd_solver="full").fit(X).control_limits().q
+    exact = PCA(3, svd_solver="full").fit(X).control_limits(corrected=False).q
     for seed in range(3):
-        assert PCA(3, svd_solver="krylov", random_state=seed).fit(X).control_limits().q == pytest.approx(
-            exact, rel=0.01
-        )
+        pca = PCA(3, svd_solver="krylov", random_state=seed).fit(X)
+        assert pca.control_limits(corrected=False).q == pytest.approx(exact, rel=0.01)
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, lambda X: iter(np.array_split(X, 3))])
