@@ -145,6 +145,7 @@ def fit(
         return click.echo(json.dumps(facts) if as_json else plan)
     with placing_bad_values(found, found.feature_names, "Say --missing mean or --missing drop, or --drop the column."):
         model = engine.fit(found, options)
+    found.check_unchanged()  # On a cluster, each pass opens the files anew.
     _remark(model, found)
     outputs.write(model, found, options)
     return click.echo(showing.model_json(model) if as_json else showing.variance_table(model))

@@ -6,28 +6,31 @@ from typing import Any
 import numpy as np
 
 from gpupca.formats import mtx
-from gpupca.formats.refusals import Unreadable
+from gpupca.formats.refusals import Unreadable, read_line
 from gpupca.formats.registry import opened
 from gpupca.formats.sparse import compressed
-from gpupca.formats.stored import detached
-from gpupca.formats.table import ArrayTable, Request, Table
+from gpupca.formats.stamps import Stamp
+from gpupca.formats.stored import detached, loadable
+from gpupca.formats.table import ArrayTable, Request, Table, in_pieces
 
 KIND = "a Cell Ranger matrix"
 READ_AS = "Cell Ranger, cells as rows"
 
 
 def read(path: Path, request: Request) -> Table:
-    source = mtx.load(min(path.glob("matrix.mtx*")), transpose=True)
-    cells = _first_column(path, ["barcodes"], source.shape[0])
-    genes = _first_column(path, ["features", "genes"], source.shape[1])  # Its ids: symbols repeat.
+    with Stamp(matrix := min(path.glob("matrix.mtx*"))).checking():
+        source = mtx.load(matrix, transpose=True)
+        cells = _first_column(path, ["barcodes"], source.shape[0])
+        genes = _first_column(path, ["features", "genes"], source.shape[1])  # Its ids: symbols repeat.
     return ArrayTable(path, READ_AS, source, source.shape, genes, {"barcode": cells.__getitem__})
 
 
 def from_hdf5(path: Path, group: Any) -> Table:
     genes, cells = map(int, group["shape"][:])
     source = compressed(path, group["data"], group["indices"], group["indptr"], (cells, genes))
-    names, barcodes = group["features/id"][:], detached(group["barcodes"])
-    return ArrayTable(path, READ_AS, source, source.shape, names, {"barcode": barcodes.__getitem__})
+    names = in_pieces(path, loadable(path, group["features/id"]))(slice(None))
+    barcodes = in_pieces(path, detached(group["barcodes"]))
+    return ArrayTable(path, READ_AS, source, source.shape, names, {"barcode": barcodes})
 
 
 def _first_column(folder: Path, stems: list[str], length: int) -> np.ndarray[Any, Any]:
@@ -35,7 +38,8 @@ def _first_column(folder: Path, stems: list[str], length: int) -> np.ndarray[Any
     if not paths:
         raise Unreadable(f"{folder} has a matrix.mtx but no {stems[0]}.tsv. Add it, or give the .mtx file itself.")
     with opened(paths[0], "rt", encoding="utf-8-sig") as file:
-        names = [line.split("\t")[0].strip() for line in file if line.strip()]
+        lines = iter(lambda: read_line(file, paths[0]), "")
+        names = [line.partition("\t")[0].strip() for line in lines if not line.isspace()]
     if len(names) != length:
         raise Unreadable(f"{paths[0]} has {len(names):,} lines, but the matrix beside it needs {length:,}.")
     return np.array(names, object)

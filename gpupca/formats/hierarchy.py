@@ -1,15 +1,14 @@
 """Groups of datasets, which h5py and Zarr present alike. AnnData's layout is stored in both."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpupca.formats.refusals import Shape, Unreadable, check_claim, check_matrix, choose, listed
-from gpupca.formats.stored import detached
-from gpupca.formats.table import ROW_NAMES, ArrayTable, Span, Table, companions, decoded, tidy
+from gpupca.formats.refusals import Shape, Unreadable, check_matrix, choose, listed
+from gpupca.formats.stored import check_filled, detached, loadable
+from gpupca.formats.table import ROW_NAMES, ArrayTable, Span, Table, companions, decoded, in_pieces, tidy
 from gpupca.formats.views import Flattened, Transposed
 from gpupca.sources.array import ArraySource
 from gpupca.sources.base import Source
@@ -28,11 +27,11 @@ def table(path: Path, kind: str, root: Any, key: str | None) -> Table:
     node, shape = nodes[key], _shape(nodes[key])
     source = dense(f"{key} in {path}", node) if _is_dataset(node) else _sparse(path, node)
     if annotated:
-        names, labels = _annotations(root, key, source.shape)
+        names, labels = _annotations(path, root, key, source.shape)
     else:
         parent = root[key.rpartition("/")[0]] if "/" in key else root
         vectors = {name: detached(child) for name, child in _children(parent) if _is_dataset(child)}
-        names, labels = companions(vectors, shape)
+        names, labels = companions(path, vectors, shape)
     stored = f"{'sparse ' * (source.nonzeros is not None)}{source.dtype.name}"
     found = ArrayTable(path, f"{key} in {'AnnData' if annotated else kind}, {stored}", source, shape, names, labels)
     if packing := [
@@ -44,9 +43,7 @@ def table(path: Path, kind: str, root: Any, key: str | None) -> Table:
 
 def dense(where: object, dataset: Any) -> Source:
     check_matrix(where, dataset.shape, dataset.dtype)
-    if not getattr(dataset, "is_virtual", False) and not getattr(dataset, "external", None):
-        stored = dataset.nbytes_stored if hasattr(dataset, "nbytes_stored") else dataset.id.get_storage_size
-        check_claim(where, dataset.shape, math.prod(dataset.shape) * dataset.dtype.itemsize, stored)
+    check_filled(where, dataset)
     return (ArraySource if len(dataset.shape) == 2 else Flattened)(detached(dataset))
 
 
@@ -89,29 +86,35 @@ def _sparse(path: Path, group: Any) -> Source:
     return Transposed(compressed(path, *arrays, (d, n)))
 
 
-def _annotations(root: Any, key: str, shape: tuple[int, int]) -> tuple[Any, dict[str, Span]]:
+def _annotations(path: Path, root: Any, key: str, shape: tuple[int, int]) -> tuple[Any, dict[str, Span]]:
     """The names in `var`, and as labels the index and the text columns of `obs`, where `key` lines up with them."""
     family, obs = key.partition("/")[0], root["obs"]
     if family not in ("X", "layers", "raw", "obsm", "obsp") or "_index" not in obs.attrs:
         return None, {}
-    labels = {ROW_NAMES: _column(obs[tidy(obs.attrs["_index"])])}
+    labels = {ROW_NAMES: _column(path, obs[tidy(obs.attrs["_index"])])}
     for name in map(tidy, obs.attrs.get("column-order", ())):
         if name in obs and _encoding(obs[name]) in ("categorical", "string-array", "nullable-string-array"):
-            labels[name] = _column(obs[name])
+            labels[name] = _column(path, obs[name])
     if family in ("obsm", "obsp"):
         return None, labels
     var = root["raw/var" if family == "raw" else "var"]
-    names = _column(var[tidy(var.attrs["_index"])])(slice(None))
-    if len(names) != shape[1]:
-        raise ValueError(f"{key} has {shape[1]:,} columns, but var names {len(names):,}")
+    index = var[tidy(var.attrs["_index"])]
+    if (count := _length(index)) != shape[1]:
+        raise ValueError(f"{key} has {shape[1]:,} columns, but var names {count:,}")
+    names = _column(path, index)(slice(None))
     return names, labels
 
 
-def _column(node: Any) -> Span:
+def _length(column: Any) -> int:
+    return (column if _is_dataset(column) else column["codes" if "codes" in column else "values"]).shape[0]
+
+
+def _column(path: Path, node: Any) -> Span:
     if _is_dataset(node):
-        return detached(node).__getitem__
+        return in_pieces(f"{node.name} in {path}", detached(node))
     if _encoding(node) == "categorical":
-        categories = np.append(decoded(_column(node["categories"])(slice(None))).astype(object), "")  # code -1
+        names = loadable(path, node["categories"]) if _is_dataset(node["categories"]) else node["categories"]
+        categories = np.append(decoded(_column(path, names)(slice(None))).astype(object), "")  # code -1
         codes = detached(node["codes"])
         return lambda span: categories[codes[span]]
     mask, values = detached(node["mask"]), detached(node["values"])

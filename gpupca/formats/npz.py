@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from gpupca.backends.base import Array
 from gpupca.formats.refusals import Shape, Unreadable, check_matrix, choose, dimensions, reading
 from gpupca.formats.table import ArrayTable, Request, Table, companions
-from gpupca.formats.views import CHUNK_CELLS, SMALL_BYTES, Chunks, Matrix, Transposed, settle
+from gpupca.formats.views import Chunks, Matrix, Transposed, chunk_cells, settle
 from gpupca.sources.array import ArraySource
 from gpupca.sources.npy import BytesSource
 
@@ -38,25 +38,48 @@ class Member:
         with reading(self.path, KIND), zipfile.ZipFile(self.path) as archive, archive.open(self.entry) as file:
             return np.lib.format.read_array(file)
 
-    def chunks(self) -> Iterator[Array]:
+    def chunks(self, spare: float) -> Iterator[Array]:
         """The rows as they are stored, which in Fortran order are the columns."""
         n, *rest = self.shape[::-1] if self.fortran else self.shape
         d = math.prod(rest)
         with reading(self.path, KIND), zipfile.ZipFile(self.path) as archive, archive.open(self.entry) as file:
             file.read(self.offset)
-            step = max(CHUNK_CELLS // d, 1)
+            step = max(chunk_cells(spare) // d, 1)
             for at in range(0, n, step):
                 rows = min(step, n - at)
                 yield np.frombuffer(file.read(rows * d * self.dtype.itemsize), self.dtype).reshape(rows, d)
 
     def matrix(self) -> Matrix:
-        if math.prod(self.shape) * self.dtype.itemsize <= SMALL_BYTES or (self.fortran and len(self.shape) > 2):
+        if self.fortran and len(self.shape) > 2:
             return ArraySource(self.load().reshape(self.shape[0], -1))
         shape = (self.shape[0], math.prod(self.shape[1:]))
         if self.start is not None:
             return BytesSource(str(self.path), shape, self.dtype, self.start + self.offset, self.fortran)
-        stream = Chunks(lambda _: self.chunks())
+        stream = Chunks(self.chunks)
         return Transposed(settle(stream, shape[::-1])) if self.fortran else stream
+
+
+class Vector:
+    """A 1-D member that is read on demand. It stays open to its end, as compressed bytes can only be read onwards."""
+
+    def __init__(self, member: Member) -> None:
+        self.member, self.shape, self.dtype = member, member.shape, member.dtype
+        self._file: IO[bytes] | None = None
+
+    def __getitem__(self, span: slice) -> Array:
+        member, size = self.member, self.dtype.itemsize
+        file, self._file = self._file, None
+        with reading(member.path, KIND):
+            if file is None:
+                with zipfile.ZipFile(member.path) as archive:
+                    file = archive.open(member.entry)
+            file.seek(member.offset + span.start * size)
+            values = np.frombuffer(file.read((span.stop - span.start) * size), self.dtype)
+        if span.stop < self.shape[0]:
+            self._file = file
+        else:
+            file.close()
+        return values
 
 
 def read(path: Path, request: Request) -> Table:
@@ -69,10 +92,9 @@ def read(path: Path, request: Request) -> Table:
     key = choose(path, {k: m.shape for k, m in members.items() if m.dtype.kind in "biufc"}, request.key)
     member = members[key]
     check_matrix(f"{key} in {path}", member.shape, member.dtype)
-    lengths = (member.shape[:1], (math.prod(member.shape[1:]),))
-    vectors = {k: m.load() for k, m in members.items() if m.shape in lengths and m.dtype.kind in "biufSU"}
+    vectors = {k: Vector(m) for k, m in members.items() if len(m.shape) == 1 and m.dtype.kind in "biufSU"}
     kind = f"{key} in a NumPy archive, {member.dtype.name}"
-    return ArrayTable(path, kind, member.matrix(), member.shape, *companions(vectors, member.shape))
+    return ArrayTable(path, kind, member.matrix(), member.shape, *companions(path, vectors, member.shape))
 
 
 def is_model(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ import pyarrow.parquet as pq
 from gpupca.backends.base import Array
 from gpupca.formats.refusals import Unreadable, listed, reading
 from gpupca.formats.table import LABEL_ROWS, ROW_NAMES, Labels, Request, Table, is_identifier, tidy
-from gpupca.formats.views import CHUNK_CELLS, Chunks, Matrix, Positions, pick, spill
+from gpupca.formats.views import CHUNK_CELLS, Chunks, Matrix, Positions, chunk_cells, pick, spill
 from gpupca.sources.base import ROWS, Cut
+from gpupca.sources.integers import at_risk
+from gpupca.sources.shards import check_conversion, check_exact
 
 KIND = "Parquet"
 OPEN_BYTES, COLUMN_BYTES = 2**26, 3 * 2**20  # what may be open at once, and the most that one column holds open
@@ -96,24 +99,43 @@ class Columns(ParquetTable):
         # Arrow keeps a page and a dictionary open for each column. Where those are too many, a row group is
         # unpacked a few columns at a time, through temporary files.
         group_bytes = max((group.total_byte_size for group in groups), default=0)
-        band = max(int(max(OPEN_BYTES, spare / 2) / min(2 * group_bytes / self.width + 1, COLUMN_BYTES)), 1)
+        room = max(min(OPEN_BYTES, max(spare, 2 * COLUMN_BYTES) if spare else OPEN_BYTES), spare / 2)
+        cells = chunk_cells(spare / 2)  # Arrow holds a copy too.
+        band = max(int(room / min(2 * group_bytes / self.width + 1, COLUMN_BYTES)), 1)
         if len(fields) <= band:
             # Several chunks are in flight at once, and larger ones cost less for each row.
-            yield from self._blocks(fields, kind, int(min(max(spare / 128, CHUNK_CELLS), 4 * CHUNK_CELLS)))
+            yield from self._blocks(fields, kind, int(min(max(spare / 128, cells), 4 * CHUNK_CELLS)))
             return
         bands = [fields[at : at + band] for at in range(0, len(fields), band)]
         for index, rows in ((index, group.num_rows) for index, group in enumerate(groups) if group.num_rows):
-            parts = [spill(self._blocks(names, kind, CHUNK_CELLS, [index])) for names in bands]
-            for span in Cut(ROWS, max(CHUNK_CELLS // len(fields), 1)).spans(rows):
-                yield np.hstack([part.block(ROWS, span) for part in parts])
+            parts = [spill(self._blocks(names, kind, cells, [index])) for names in bands]
+            for span in Cut(ROWS, max(cells // len(fields), 1)).spans(rows):
+                yield self._joined([part.block(ROWS, span) for part in parts])
             del parts
+
+    def _joined(self, bands: list[Array]) -> Array:
+        for band in bands:
+            check_conversion(str(self.path), band, np.result_type(*bands))
+        return np.hstack(bands)
 
     def _blocks(self, fields: list[str], kind: Any, cells: int, groups: Any = None) -> Iterator[Array]:
         schema = pa.schema([(field, kind) for field in fields])
         for batch in self.batches(fields, max(cells // len(fields), 256), groups):
             batch = batch.select(fields)
-            batch = batch if batch.schema.types == schema.types else batch.cast(schema, safe=False)
-            yield batch.to_tensor(null_to_nan=True, row_major=True).to_numpy()
+            floats = batch if batch.schema.types == schema.types else batch.cast(schema, safe=False)
+            block = floats.to_tensor(null_to_nan=True, row_major=True).to_numpy()
+            yield block if floats is batch else self._unrounded(batch, block)
+
+    def _unrounded(self, batch: Any, block: Array) -> Array:
+        """The floats; or where they have lost digits, the integers if every column holds only those."""
+        risky = [column for column in at_risk(block) if not pa.types.is_floating(batch.schema.types[column])]
+        if risky and all(pa.types.is_integer(column.type) and not column.null_count for column in batch):
+            for kind in pa.int64(), pa.uint64():
+                with suppress(pa.ArrowInvalid):  # out of its range
+                    return np.column_stack([np.from_dlpack(column.cast(kind)) for column in batch])
+        for column in risky:
+            _check_exact(self.path, batch.schema.names[column], batch.column(column))
+        return block
 
 
 class Embeddings(ParquetTable):
@@ -129,12 +151,12 @@ class Embeddings(ParquetTable):
         self.extras = [_shown(name) for name in scalars]
 
     def matrix(self, positions: Positions | None) -> Matrix:
-        whole = Chunks(lambda _: self._chunks())
+        whole = Chunks(self._chunks)
         return whole if positions is None else pick(whole, positions)
 
-    def _chunks(self) -> Iterator[Array]:
+    def _chunks(self, spare: float) -> Iterator[Array]:
         at = 0
-        for batch in self.batches([self.key], max(CHUNK_CELLS // self.width, 1)):
+        for batch in self.batches([self.key], max(chunk_cells(spare) // self.width, 1)):
             column = batch.column(0)
             lengths = _numbers(column.value_lengths())
             present = ~np.isnan(lengths)
@@ -143,12 +165,20 @@ class Embeddings(ParquetTable):
                     f"Column {self.key!r} of {self.path} is ragged: row {at + ragged[0] + 1:,} has "
                     f"{int(lengths[ragged[0]]):,} numbers, and the first has {self.width:,}. PCA needs equal lengths."
                 )
-            block = _numbers(column.flatten()).reshape(-1, self.width)
+            flat = column.flatten()
+            block = _numbers(flat).reshape(-1, self.width)
+            if not pa.types.is_floating(flat.type) and (column.null_count or block.dtype.kind == "f"):
+                for entry in at_risk(block.astype(np.float64)):
+                    _check_exact(self.path, self.key, flat[entry :: self.width])
             if column.null_count:
                 values, block = block, np.full((len(column), self.width), np.nan, np.result_type(block, np.float32))
                 block[present] = values
             at += len(column)
             yield block
+
+
+def _check_exact(path: Path, name: str, column: Any) -> None:
+    check_exact(f"Column {name!r} of {path}", (int(value) for value in column.drop_null().to_pylist()))
 
 
 def _is_list(kind: Any) -> bool:

@@ -87,9 +87,9 @@ def check_matrix(where: object, shape: Shape, dtype: np.dtype[Any]) -> None:
         raise Unreadable(f"{where} has shape {shape}. PCA needs a matrix: samples in rows, features in columns.")
 
 
-def check_claim(where: object, shape: Shape, claimed: int, stored: Callable[[], int]) -> None:
+def check_claim(where: object, shape: Shape, claimed: int, stored: Callable[[], int], limit: int = 2**31) -> None:
     """Refuse a header that asks for gigabytes which no compression could fit in the file."""
-    if claimed > 2**31 and claimed > 50_000 * (size := stored()):
+    if claimed > limit and claimed > 50_000 * (size := stored()):
         raise Unreadable(
             f"{where} claims to be {dimensions(shape)}, but stores only {size:,} bytes. "
             "It is damaged, or was never filled."

@@ -5,12 +5,15 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from gpupca.files import PathLike
 from gpupca.formats import registry
-from gpupca.formats.refusals import Shape, Unreadable, listed
+from gpupca.formats.finding import Search
+from gpupca.formats.holding import Holder
+from gpupca.formats.refusals import Shape, Unreadable, listed, warn_left_out
 from gpupca.formats.selection import Selection, select
 from gpupca.formats.table import LABEL_ROWS, ArrayTable, Labels, Request
 from gpupca.formats.views import CHUNK_CELLS, Chunks, Matrix, Transposed, chunks_of, settle
@@ -64,7 +67,7 @@ class Scan:
     def label_chunks(self) -> Iterator[Labels]:
         """The labels, some rows at a time. One that a shard lacks is empty there."""
         for part in self.parts if self.label_names else ():
-            for chunk in part.table.labels(part.labels) if part.labels else _blanks(part.table.count()):
+            for chunk in part.label_chunks() if part.labels else _blanks(part.table.count()):
                 blank = np.full(len(next(iter(chunk.values()))), "", object)
                 yield {name: chunk.get(name, blank) for name in self.label_names}
 
@@ -73,7 +76,7 @@ class Scan:
         if features is None:
             self._check_alike()
         names = self.feature_names if features is None else list(features)
-        matrices = [p.table.matrix(p.features if names is None else p.matched(names)) for p in self.parts]
+        matrices = [part.matrix(names) for part in self.parts]
         if self._counted and 0 < math.prod(self.shape) <= CHUNK_CELLS:  # So few are best held, for any solver.
             filled = (matrix for matrix, part in zip(matrices, self.parts, strict=True) if part.table.rows)
             matrices = [m if isinstance(m, Source) else ArraySource(stack(list(m))) for m in filled]
@@ -109,6 +112,10 @@ class Scan:
                     f"but {first.table.path} has {first.width:,}."
                 )
 
+    def check_unchanged(self) -> None:
+        for part in self.parts:
+            part.table.stamp.check()
+
     def locate(self, row: int) -> str:
         """A row of the matrix, counted from 0, in words that lead to it in the files."""
         for part in self.parts:
@@ -116,7 +123,7 @@ class Scan:
                 break
             row -= part.table.count()
         place = f"{part.table.path}, data row {row + 1:,}"
-        for chunk in part.table.labels(part.labels[:1]) if part.labels else ():
+        for chunk in part.label_chunks(1):
             (values,) = chunk.values()
             if row < len(values):
                 return f"{place} ({str(values[row])[:40]!r})"
@@ -164,6 +171,7 @@ def scan(
     key: the variable, dataset or list column to read, where a file holds several.
     columns, drop, labels: the columns to use, to leave out, and to carry along as labels. Each is a name, a
         pattern ("gene_*"), a range ("a:f"), a number from 1 as a string ("3", "2-5"), or an index from 0 (2, -1).
+        A boolean mask has an entry for each of the file's columns, or for each of its features.
     transpose: the file's rows are the features. The three above still mean the file's own columns.
     header, delimiter, decimal: how text is laid out; found from the file by default. `encoding` defaults to UTF-8.
         Where `decimal` is given, separators of thousands are read too.
@@ -173,7 +181,9 @@ def scan(
     if not isinstance(header, bool | None):
         raise ValueError(f"header must be True, False or None, not {header!r}. To leave out lines, use skip=.")
     chosen = None if columns is None else _several(columns)
-    lines = {skip} if isinstance(skip, int) else skip
+    lines = _several(skip)
+    if any(isinstance(line, bool | str) for line in lines):
+        raise ValueError("skip takes the numbers of lines, counted from 1, and not a mask or text.")
     request = Request(
         key,
         chosen,
@@ -184,15 +194,31 @@ def scan(
         delimiter,
         decimal,
         encoding,
-        lines,
+        frozenset(lines),
         keep_totals,
     )
-    parts = [select(registry.read(path, request), request) for path in registry.expand(path_or_paths)]
-    return Scan([_turned(part) for part in parts] if transpose else parts)
+    search, parts = Search(path_or_paths), []
+    holder = Holder(several=len(search.files) > 1)
+    for path in search.files:
+        part = select(registry.read(path, request), request)
+        parts.append(_turned(part) if transpose else part)
+        holder.take(parts[-1].table)
+    found = Scan(parts, search.notes())
+    for note in found.passed_over:
+        warn_left_out(note)
+    return found
 
 
-def _several(columns: Columns | None) -> list[str | int]:
-    return [] if columns is None else [columns] if isinstance(columns, str | int) else list(columns)
+def _several(given: Any) -> list[Any]:
+    """As a list of Python's own values, so that any library's True is a bool."""
+    given = _native(given)
+    if given is None:
+        return []
+    return list(map(_native, given)) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def _native(value: Any) -> Any:
+    return next((getattr(value, name)() for name in ("tolist", "to_pylist") if hasattr(value, name)), value)
 
 
 def _blanks(rows: int) -> Iterator[Labels]:
@@ -203,15 +229,16 @@ def _blanks(rows: int) -> Iterator[Labels]:
 def _turned(part: Selection) -> Selection:
     """The transpose: the first label names the features, and the column names become the label."""
     table, names = part.table, part.names
-    values = table.matrix(part.features)
+    values = part.matrix()
     if not isinstance(values, Source):
         values = settle(values, (table.count(), part.width))
     row_names = None
     if part.labels:
-        row_names = [name for chunk in table.labels(part.labels[:1]) for column in chunk.values() for name in column]
+        row_names = [name for chunk in part.label_chunks(1) for column in chunk.values() for name in column]
     beside = {"sample": np.array(names, object).__getitem__} if names else {}
     turned = ArrayTable(
         table.path, f"{table.kind}, transposed", Transposed(values), values.shape[::-1], row_names, beside
     )
     turned.notes, turned.left_out = table.notes, table.left_out
+    turned.stamp = table.stamp
     return select(turned, Request())

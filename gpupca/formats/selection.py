@@ -2,17 +2,18 @@
 
 import difflib
 import fnmatch
+import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from gpupca.formats.refusals import Unreadable, listed
-from gpupca.formats.table import Request, Table, tidy
-from gpupca.formats.views import Positions
+from gpupca.formats.table import Labels, Request, Table, tidy
+from gpupca.formats.views import Matrix, Positions
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,14 @@ class Selection:
         return (
             None if names is None else [names[position] for position in self.table.spelled_out(self.features).tolist()]
         )
+
+    def matrix(self, names: Sequence[str] | None = None) -> Matrix:
+        """The features, or those of these names."""
+        return self.table.stamp.matrix(self.table.matrix(self.features if names is None else self.matched(names)))
+
+    def label_chunks(self, most: int | None = None) -> Iterator[Labels]:
+        """Of the first `most` labels, or of all; and no chunk if there is no label."""
+        return self.table.stamp.each(self.table.labels(self.labels[:most]) if self.labels else ())
 
     def matched(self, wanted: Sequence[str]) -> Positions | None:
         """Where the features of those names are. A file with no names gives its columns as they stand."""
@@ -82,6 +91,8 @@ def find(table: Table, wanted: Sequence[str | int]) -> list[int]:
     """The positions meant by a list of names, patterns, numbers and ranges, each once."""
     if not len(wanted):
         return []
+    if all(isinstance(entry, bool) for entry in wanted):
+        return _by_mask(table, wanted)
     places: dict[str, list[int]] = {}
     for position, name in [*enumerate(table.names or ()), *enumerate(table.extras, table.width)]:
         places.setdefault(name, []).append(position)
@@ -89,7 +100,20 @@ def find(table: Table, wanted: Sequence[str | int]) -> list[int]:
     return list(dict.fromkeys(position for positions in found for position in positions))
 
 
+def _by_mask(table: Table, mask: Sequence[object]) -> list[int]:
+    """It has an entry for each of the file's columns, or for each that is a feature by default."""
+    features = np.setdiff1d(np.arange(table.width), list(table.text)).tolist()
+    if len(mask) not in (table.width, len(features)):
+        raise Unreadable(
+            f"The mask has {len(mask):,} entries, but {table.path} has {table.width:,} columns, "
+            f"{len(features):,} of them features. Give one True or False for each."
+        )
+    return list(itertools.compress(range(table.width) if len(mask) == table.width else features, mask))
+
+
 def _by_index(table: Table, index: int) -> int:
+    if isinstance(index, bool) or index % 1:
+        raise Unreadable(f"{index!r} is no column of {table.path}. Give names, indices or a whole mask.")
     if not -table.width <= index < table.width:
         raise Unreadable(f"{table.path} has {table.width:,} columns, so none at index {index}.")
     return int(index) % table.width

@@ -6,13 +6,15 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupca.formats.refusals import Shape, dimensions
-from gpupca.formats.views import Matrix, Positions, chunks_of, pick
+from gpupca.formats.refusals import Shape, Unreadable, dimensions
+from gpupca.formats.stamps import Stamp
+from gpupca.formats.views import LITTLE, Matrix, Positions, chunks_of, pick
 from gpupca.sources.sparse import dense
 
 Labels: TypeAlias = dict[str, np.ndarray[Any, Any]]  # for some consecutive rows, by the label's name
@@ -23,6 +25,7 @@ IDENTIFIERS = {"id", "index", "row", "unnamed: 0"}  # columns so named are label
 _DATES = {"date", "datetime", "timestamp"}
 _ID_SUFFIX = re.compile(r"([_ .](?i:id)|[a-z]I[Dd])$")
 LABEL_ROWS = 2**15
+LONGEST_LABEL = 2**20  # characters, in a binary file
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Table(ABC):
     """A file's `width` columns. Labels stored beside them, the `extras`, take the positions after those."""
 
     path: Path
+    stamp: Stamp  # from before the file was first read
     kind: str  # the format, and the part of the file, in words
     width: int
     rows: int | None = None  # None until a pass has counted them
@@ -109,7 +113,7 @@ class ArrayTable(Table):
         inner = [position for position in positions if position < self.width]
         n, at = self.count(), 0
         empty = (np.empty((min(LABEL_ROWS, n - start), 0)) for start in range(0, n, LABEL_ROWS))
-        for block in chunks_of(self.matrix(np.array(inner))) if inner else empty:
+        for block in chunks_of(self.matrix(np.array(inner)), LITTLE) if inner else empty:
             columns = dict(zip(inner, dense(block).T, strict=True))
             span = slice(at, at := at + block.shape[0])
             yield {
@@ -148,7 +152,22 @@ def distinct(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     return result
 
 
-def companions(vectors: Mapping[str, Any], shape: Shape) -> tuple[Any, dict[str, Span]]:
+def in_pieces(where: object, vector: Any) -> Span:
+    """Text of a fixed width is padded to its longest entry, so few entries are read at a time."""
+    if (size := vector.dtype.itemsize // (4 if vector.dtype.kind == "U" else 1)) > LONGEST_LABEL:
+        raise Unreadable(
+            f"{where} has labels of {size:,} characters, and the limit is {LONGEST_LABEL:,}. "
+            "Save the file without them."
+        )
+    return partial(_read_pieces, vector, max(LITTLE // max(vector.dtype.itemsize, 1), 1))
+
+
+def _read_pieces(vector: Any, step: int, span: slice) -> np.ndarray[Any, Any]:
+    start, stop, _ = span.indices(vector.shape[0])
+    return np.concatenate([decoded(vector[at : min(at + step, stop)]) for at in range(start, stop, step) or [start]])
+
+
+def companions(path: Path, vectors: Mapping[str, Any], shape: Shape) -> tuple[Any, dict[str, Span]]:
     """Among the 1-D arrays next to a matrix: its feature names, and the labels, which are as long as it is."""
     titles = [
         name
@@ -156,6 +175,8 @@ def companions(vectors: Mapping[str, Any], shape: Shape) -> tuple[Any, dict[str,
         if name in vectors and vectors[name].shape == (math.prod(shape[1:]),) and vectors[name].dtype.kind in "SUOT"
     ]
     labels = {
-        name: vector.__getitem__ for name, vector in vectors.items() if vector.shape == shape[:1] and name not in titles
+        name: in_pieces(f"{name} in {path}", vector)
+        for name, vector in vectors.items()
+        if vector.shape == shape[:1] and name not in titles
     }
-    return vectors[titles[0]][:] if titles else None, labels
+    return in_pieces(f"{titles[0]} in {path}", vectors[titles[0]])(slice(None)) if titles else None, labels

@@ -11,7 +11,7 @@ import numpy as np
 from gpupca.backends.base import Array
 from gpupca.sources.array import ArraySource
 from gpupca.sources.base import ROWS, Source, Stream
-from gpupca.sources.shards import Shards
+from gpupca.sources.shards import Shards, stack
 from gpupca.sources.sparse import SparseSource
 from gpupca.sources.spool import Spool
 
@@ -21,7 +21,6 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 CHUNK_CELLS = 2**20
-SMALL_BYTES = 2**26  # a matrix up to this size is simply held in memory
 LITTLE = 2**21  # bytes for a reader to spare where the budget is not known and speed matters less
 
 
@@ -61,6 +60,9 @@ class Transposed(Source):
     def along(self, axis: int) -> Source:
         return Transposed(self.source.along(1 - axis))
 
+    def pointers(self, axis: int) -> Array | None:
+        return self.source.pointers(1 - axis)
+
     def read(self, rows: slice, columns: slice) -> Array:
         return self.source.read(columns, rows).T
 
@@ -75,11 +77,16 @@ class Picked(Source):
         self.grain = (source.grain[0], min(source.grain[1], len(positions)) if in_order else len(positions))
         self.dtype, self.on_disk, self.nonzeros = source.dtype, source.on_disk, source.nonzeros
 
+    def pointers(self, axis: int) -> Array | None:
+        """By rows, they count the columns that are left out too."""
+        every = self.source.pointers(axis)
+        return every if every is None or axis == ROWS else np.append(0, np.diff(every)[self.positions].cumsum())
+
     def read(self, rows: slice, columns: slice) -> Array:
         wanted = self.positions[columns]
         span = slice(int(wanted.min()), int(wanted.max()) + 1)
         # The columns between those wanted are read too, so take few rows at a time.
-        step = max(CHUNK_CELLS // (span.stop - span.start), self.source.grain[ROWS])
+        step = max(chunk_cells(4 * LITTLE) // (span.stop - span.start), self.source.grain[ROWS])
         if self.nonzeros is not None or rows.stop - rows.start <= step:
             return self.source.read(rows, span)[:, wanted - span.start]
         parts = (slice(at, min(at + step, rows.stop)) for at in range(rows.start, rows.stop, step))
@@ -122,10 +129,9 @@ def pick(matrix: Matrix, positions: Positions) -> Matrix:
 
 
 def settle(stream: Stream, shape: tuple[int, int]) -> Source:
-    """Chunks of one dtype with random access: in memory if few, or else on disk."""
-    if math.prod(shape) * 8 <= SMALL_BYTES // 2:
-        return ArraySource(np.concatenate(list(stream)))
-    return spill(stream)
+    """Chunks with random access: in memory if few, or else on disk."""
+    chunks = chunks_of(stream, LITTLE)
+    return ArraySource(stack(list(chunks))) if math.prod(shape) <= CHUNK_CELLS // 2 else spill(chunks)
 
 
 def spill(chunks: Iterable[Array]) -> Source:

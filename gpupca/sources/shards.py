@@ -2,13 +2,16 @@
 
 import sys
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from gpupca.backends.base import Array
+from gpupca.backends.cpu import CPU
 from gpupca.sources.base import ROWS, Source
+from gpupca.sources.integers import at_risk, rounding_refusal
 from gpupca.sources.sparse import dense, is_sparse
 
 
@@ -16,10 +19,27 @@ def stack(pieces: Sequence[Array]) -> Array:
     """Join blocks of rows. The result is sparse only if they all are."""
     if len(pieces) == 1:
         return pieces[0]
+    dtype = np.result_type(*{piece.dtype for piece in pieces})
+    for piece in pieces:
+        check_conversion("A chunk or shard", piece, dtype)
     if all(is_sparse(piece) for piece in pieces):
         library = "scipy.sparse" if isinstance(pieces[0].data, np.ndarray) else "cupyx.scipy.sparse"
         return sys.modules[library].vstack(pieces, format="csr")
     return np.concatenate([dense(piece) for piece in pieces])  # NumPy hands CuPy's arrays to CuPy.
+
+
+def check_conversion(where: str, block: Array, dtype: np.dtype[Any]) -> None:
+    """Refuse a block of integers that would lose digits which matter, beside blocks that make it `dtype`."""
+    if block.dtype.kind not in "iu" or block.dtype.itemsize < 8 or dtype.kind != "f":
+        return
+    values = CPU.to_host(block.data[:, None] if is_sparse(block) else block)
+    for column in at_risk(values.astype(np.float64)):
+        check_exact(where, values[:, column].tolist())
+
+
+def check_exact(where: str, values: Iterable[int]) -> None:
+    if rounded := next((value for value in values if value != float(value)), None):
+        raise ValueError(rounding_refusal(where, rounded))
 
 
 class Shards(Source):
@@ -44,10 +64,10 @@ class Shards(Source):
             self.nonzeros = sum(part.nonzeros or 0 for part in self.parts)
 
     def pointers(self, axis: int) -> Array | None:
-        each = [part.pointers(ROWS) for part in self.parts] if axis == ROWS else [None]
+        each: list[Array] = [part.pointers(axis) for part in self.parts]
         if any(pointers is None for pointers in each):
             return None
-        return np.concatenate([[0], *map(np.diff, each)]).cumsum()  # type: ignore[arg-type]
+        return np.concatenate([[0], *map(np.diff, each)]).cumsum() if axis == ROWS else sum(each)
 
     def read(self, rows: slice, columns: slice) -> Array:
         pieces = []
@@ -56,5 +76,6 @@ class Shards(Source):
             if start >= rows.stop:
                 break
             piece = self.parts[index].read(slice(max(rows.start - start, 0), min(rows.stop, stop) - start), columns)
+            check_conversion(f"Shard {index}", piece, self.dtype)
             pieces.append(piece if self.nonzeros is not None else dense(piece))
         return stack(pieces)

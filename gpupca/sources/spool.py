@@ -13,7 +13,8 @@ from gpupca.backends.base import Array
 from gpupca.sources.array import ArraySource
 from gpupca.sources.base import ROWS, Source
 from gpupca.sources.npy import BytesSource
-from gpupca.sources.sparse import SparseSource, is_sparse
+from gpupca.sources.sparse import is_sparse
+from gpupca.sources.stored_csr import StoredCsr
 
 
 class Spool:
@@ -68,21 +69,11 @@ class _DenseChunk(BytesSource):
         return ArraySource, (self.block(ROWS, slice(0, self.shape[0])),)
 
 
-class _SparseChunk(Source):
-    """CSR with its values and indices on disk."""
-
-    on_disk = True
-
+class _SparseChunk(StoredCsr):
     def __init__(self, chunk: Array, values: Source, indices: Source) -> None:
         self._kind, self._pointers, self._parts = type(chunk), chunk.indptr, (values, indices)
         self.shape, self.dtype, self.nonzeros, self.grain = chunk.shape, chunk.dtype, chunk.nnz, (1, chunk.shape[1])
 
-    def pointers(self, axis: int) -> Array | None:
-        return self._pointers if axis == ROWS else None
-
-    def read(self, rows: slice, columns: slice) -> Array:
-        pointers = self._pointers[rows.start : rows.stop + 1]
-        stored = slice(int(pointers[0]), int(pointers[-1]))
+    def _matrix(self, stored: slice, pointers: Array) -> Array:
         values, indices = (part.read(slice(0, 1), stored)[0] for part in self._parts)
-        block = self._kind((values, indices, pointers - pointers[0]), shape=(len(pointers) - 1, self.shape[1]))
-        return SparseSource(block).read(slice(0, block.shape[0]), columns)
+        return self._kind((values, indices, pointers), shape=(len(pointers) - 1, self.shape[1]))

@@ -14,21 +14,24 @@ import scipy.sparse
 import zarr
 from numpy.testing import assert_array_equal
 
-from gpupca.formats import npz, parquet, scan, scanning, sparse, views
+from gpupca.formats import holding, parquet, scan, scanning, views
+from gpupca.sources import stored_csr
 from gpupca.sources.base import Source
 from gpupca.sources.sparse import dense
 from tests.formats.reading import labels, read, values
+from tests.formats.saving import mat73
 
 X = np.random.default_rng(0).poisson(1, (30, 12)) * 1.5
 GENES, CELLS = [f"g{j}" for j in range(12)], [f"c{i}" for i in range(30)]
 
 
-@pytest.fixture(params=["small", "as if large"])
+@pytest.fixture(params=["small", "as if middling", "as if large"])
 def folder(request, tmp_path, monkeypatch):
     if request.param != "small":
-        for module in (npz, sparse, views):
-            monkeypatch.setattr(module, "SMALL_BYTES", 0)
-        for module in (npz, parquet, scanning, views):
+        monkeypatch.setattr(holding, "HELD_VALUES", 0)
+        monkeypatch.setattr(holding, "UNPACKED_BYTES", 0 if request.param == "as if large" else 2**20)
+        monkeypatch.setattr(stored_csr, "RUN", 20)
+        for module in (parquet, scanning, views):
             monkeypatch.setattr(module, "CHUNK_CELLS", 50)
         monkeypatch.setattr(parquet, "OPEN_BYTES", 1000)
     return tmp_path
@@ -66,20 +69,6 @@ def fill_anndata(root, matrix):
 def h5ad(path, matrix):
     with h5py.File(path, "w") as root:
         fill_anndata(root, matrix)
-
-
-def mat73(path, matrix):
-    with h5py.File(path, "w", userblock_size=512) as root:
-        if scipy.sparse.issparse(matrix):
-            root.update(
-                {"X/data": matrix.data, "X/ir": matrix.indices.astype("u8"), "X/jc": matrix.indptr.astype("u8")}
-            )
-            root["X"].attrs["MATLAB_sparse"] = matrix.shape[0]
-        else:
-            root["X"] = matrix.T
-        root["X"].attrs["MATLAB_class"] = np.bytes_("double")
-    with path.open("r+b") as file:
-        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
 
 
 STACK = X.reshape(30, 3, 4)
@@ -163,8 +152,8 @@ def test_cell_ranger_has_cells_as_rows(tmp_path):
 def test_a_scan_keeps_no_hdf5_file_open(folder):
     h5ad(folder / "a.h5ad", scipy.sparse.csr_array(X))
     found = scan(folder / "a.h5ad")
-    h5py.File(folder / "a.h5ad", "r+").close()  # HDF5 refuses this while the file is open for reading.
     assert_array_equal(values(found), X)
+    h5py.File(folder / "a.h5ad", "r+").close()  # HDF5 refuses this while the file is open for reading.
 
 
 def test_several_matrices_are_listed(tmp_path):
@@ -224,7 +213,7 @@ def test_parquet_gaps_and_labels(tmp_path):
 
 
 def test_a_large_transpose_has_no_named_file_to_leave_behind(tmp_path, monkeypatch):
-    monkeypatch.setattr(views, "SMALL_BYTES", 0)
+    monkeypatch.setattr(views, "CHUNK_CELLS", 50)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     np.savetxt(tmp_path / "a.txt", X)
     found = scan(tmp_path / "a.txt", transpose=True)
