@@ -1,12 +1,14 @@
 """Matrix Market, sparse or dense. SciPy reads it whole."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import scipy.io
 
-from gpupca.formats.refusals import Unreadable, check_matrix, dimensions
-from gpupca.formats.registry import COMPRESSORS
+from gpupca.formats.refusals import LONGEST_LINE, Unreadable, check_matrix, dimensions, line_refusal
+from gpupca.formats.registry import COMPRESSORS, opened
 from gpupca.formats.sparse import check_extent, held
 from gpupca.formats.table import ArrayTable, Request, Table
 from gpupca.sources.array import ArraySource
@@ -21,8 +23,7 @@ def read(path: Path, request: Request) -> Table:
 
 
 def load(path: Path, transpose: bool = False) -> Source:
-    # SciPy unpacks .gz and .bz2 itself. Given an open file in place of a path, mminfo can abort the process.
-    rows, columns, entries, _, _, _ = scipy.io.mminfo(path)
+    rows, columns, entries, _, _, _ = _parsed(scipy.io.mminfo, path)
     # SciPy allocates what the header asks for. An entry takes a byte or more, and text packs about tenfold.
     if entries > path.stat().st_size * (1_000 if path.suffix.lower() in COMPRESSORS else 1):
         raise Unreadable(
@@ -30,9 +31,31 @@ def load(path: Path, transpose: bool = False) -> Source:
             f"{path.stat().st_size:,} bytes. It is damaged or cut short."
         )
     check_extent(path, (rows, columns))
-    matrix = scipy.io.mmread(path)
+    matrix = _parsed(scipy.io.mmread, path)
     matrix = matrix.T if transpose else matrix
     if not isinstance(matrix, np.ndarray):
         return held(path, matrix)
     check_matrix(path, matrix.shape, matrix.dtype)
     return ArraySource(matrix)
+
+
+def _parsed(parse: Callable[[Any], Any], path: Path) -> Any:
+    if path.suffix.lower() not in COMPRESSORS:
+        return parse(path)
+    with opened(path, "rb") as file:
+        return parse(_Lines(file, path))
+
+
+class _Lines:
+    """It refuses an endless line. It has no `seek`: SciPy's call of that on closing can abort the process."""
+
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self.file, self.path = file, path
+        self.length = 0
+
+    def read(self, size: int) -> bytes:
+        data = self.file.read(size)
+        self.length = 0 if b"\n" in data else self.length + len(data)
+        if self.length > LONGEST_LINE:
+            raise line_refusal(self.path)
+        return data

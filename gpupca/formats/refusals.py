@@ -46,11 +46,15 @@ def read_line(file: IO[str], path: object) -> str:
     """A small compressed file can hold a line that no memory can."""
     line = file.readline(LONGEST_LINE + 1)
     if len(line) > LONGEST_LINE:
-        raise Unreadable(
-            f"{path} has a line of over {LONGEST_LINE:,} characters, which is the limit. "
-            "If it is not damaged, save it transposed, or as .npy."
-        )
+        raise line_refusal(path)
     return line
+
+
+def line_refusal(path: object) -> Unreadable:
+    return Unreadable(
+        f"{path} has a line of over {LONGEST_LINE:,} characters, which is the limit. "
+        "If it is not damaged, save it transposed, or as .npy."
+    )
 
 
 def listed(names: Sequence[object], limit: int = 8) -> str:

@@ -10,7 +10,7 @@ import zarr
 from numpy.testing import assert_allclose
 
 from gpupca import PCA
-from gpupca.formats import refusals, scan, views
+from gpupca.formats import mtx, refusals, scan, views
 from gpupca.formats.text import lines, reader
 from tests.formats.reading import labels, read
 from tests.formats.saving import FORMATS, IN_BLOCKS, h5ad, save
@@ -79,6 +79,15 @@ def test_text_that_never_ends(tmp_path, monkeypatch, above, start, endless, mess
     table = gzip.compress(b"a,b\n1,2\n3,5\n" + b"4,1\n" * above + start)
     (tmp_path / "t.csv.gz").write_bytes(table + gzip.compress(endless * 2**20) * 100)
     assert peak_of_refusal(tmp_path / "t.csv.gz", message) < 20e6
+
+
+@pytest.mark.parametrize("start", [b"%", b"3 3 1\n1 1 "])
+def test_matrix_market_that_never_ends(tmp_path, monkeypatch, start):
+    monkeypatch.setattr(mtx, "LONGEST_LINE", 2**20)
+    header = gzip.compress(b"%%MatrixMarket matrix coordinate real general\n" + start)
+    (tmp_path / "a.mtx.gz").write_bytes(header + gzip.compress(b"0" * 2**20) * 100)
+    with pytest.raises(ValueError, match="a line of over"):
+        scan(tmp_path / "a.mtx.gz")
 
 
 @pytest.mark.parametrize("name", ["y", "feature_names"])

@@ -339,6 +339,20 @@ def test_long_cells_and_cells_of_many_lines(save, rows, cell):
     assert labels(found)["site"] == names
 
 
+def test_a_comma_in_each_number_is_not_taken_for_row_names(save):
+    path = save("city,people,area\n" + "".join(f"c{i},{1_017 * i + 5_000:,},{i % 7}\n" for i in range(30)))
+    with pytest.raises(ValueError, match="3 names for 4 columns, and 5,000 may be one number"):
+        scan(path)
+    assert read(path, header=True)[0].tolist() == [5, 0, 0]
+
+
+@pytest.mark.parametrize("mark", ["-", "ND", "n.a."])
+def test_a_column_whose_numbers_start_late_is_no_label(save, mark):
+    path = save("a,b\n" + "".join(f"{i % 7},{mark if i < 25 else i}\n" for i in range(40)))
+    with pytest.raises(ValueError, match=rf"line 2, column 2 \(b\): '{mark}' is not a number"):
+        read(path)
+
+
 def test_transposed(save):
     found = scan(save(PLAIN), transpose=True, drop="b")
     assert (found.feature_names, labels(found)) == (NAMES, {"sample": ["a", "c"]})

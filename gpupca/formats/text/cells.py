@@ -167,16 +167,23 @@ def with_labels(dialect: Dialect, lines: Sequence[str]) -> Dialect:
 
 def with_decimal(dialect: Dialect, rows: Sequence[Row]) -> Dialect:
     """With the mark that most of the numbers have, unless it may as well separate thousands in every one."""
-    cells = ((row.line, column, cell.strip()) for row in rows for column, cell in enumerate(row.cells[:500]))
-    numbers = [place for place in cells if _is_figure(place[2])]
-    marked = {mark: [place for place in numbers if _last_mark(place[2]) == mark] for mark in ".,"}
-    sure = {mark: [c for *_, c in marked[mark] if not GROUPED[other].fullmatch(c)] for mark, other in _MARKS}
+    marked: dict[str, list[str]] = {".": [], ",": []}
+    first: dict[str, int] = {}  # the line of each mark's first number
+    columns: dict[str, set[int]] = {".": set(), ",": set(), "": set()}  # those with each mark, and with 537
+    for row in rows:
+        for column, cell in enumerate(map(str.strip, row.cells[:500])):
+            if (mark := _last_mark(cell)) and _is_figure(cell):
+                marked[mark].append(cell)
+                first.setdefault(mark, row.line)
+                columns[mark].add(column)
+            elif cell.isdecimal() and len(cell) == 3 and row is not rows[0]:
+                columns[""].add(column)
+    sure = {mark: [cell for cell in marked[mark] if not GROUPED[other].fullmatch(cell)] for mark, other in _MARKS}
     mark, other = max(_MARKS, key=lambda marks: (len(sure[marks[0]]), len(marked[marks[0]])))
     if marked[mark] and not sure[mark]:
         # Three decimals after a point are common. They are in doubt after semicolons, or in a column that also has 537.
-        bare = {column for line, column, cell in numbers if cell.isdecimal() and len(cell) == 3 and line > rows[0].line}
-        if mark == "," or dialect.delimiter == ";" or any(column in bare for _, column, _ in marked[mark]):
-            line, _, cell = marked[mark][0]
+        if mark == "," or dialect.delimiter == ";" or columns[mark] & columns[""]:
+            line, cell = first[mark], marked[mark][0]
             raise Unreadable(
                 f"{dialect.path}, line {line:,}: the {mark!r} in {cell!r} may mark decimals or thousands. "
                 f"Say --decimal {mark} for decimals, or --decimal {other} to read it as {cell.replace(mark, '')}."

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpupca.formats.refusals import Unreadable, listed
 from gpupca.formats.table import ROW_NAMES, is_identifier, tidy
-from gpupca.formats.text.cells import GAPS, SPACES, Dialect, Row
+from gpupca.formats.text.cells import GAPS, GROUPED, SPACES, Dialect, Row
 
 Floats = np.ndarray[Any, Any]
 
@@ -22,6 +22,7 @@ DRESSED = re.compile(
     r"|[-+\u2212]?\d+([.,]\d+\s?[°µa-zA-Z][°µa-zA-Z/²³]{0,7}|([.,]\d+)?\s?±.+)"
     r"""|('|=")[-+]?\d+[.,]\d+"?"""
 )
+PLACEHOLDER = re.compile(r"[-\u2013\u2014.*]*|n\.?[ad]\.?|\\N", re.I)  # for a number, though not one of GAPS
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,9 @@ class Head:
 
 
 @np.errstate(invalid="ignore", over="ignore")  # A cell may be infinite.
-def find_layout(dialect: Dialect, rows: Sequence[Row], comments: Sequence[Row], header: bool | None) -> Layout:
+def find_layout(
+    dialect: Dialect, rows: Sequence[Row], comments: Sequence[Row], header: bool | None, whole: bool
+) -> Layout:
     head = Head(dialect, rows)
     numeric = np.delete(np.arange(head.width), head.text_columns(head.body[1:] or head.body))
     used = numeric[np.any([head.figures[i][numeric] for i in head.body], axis=0)]
@@ -91,7 +94,12 @@ def find_layout(dialect: Dialect, rows: Sequence[Row], comments: Sequence[Row], 
     if title is None and header is None and start and not head.spaced:
         _check_title(head, rows[start - 1], head.words[start - 1])
     text = head.text_columns(range(start, len(rows)))
+    if title and header is None and len(title.cells) < head.width and dialect.delimiter == ",":
+        _check_thousands(head, title, start)
     names = None if title is None else _names(head, title, start, text)
+    if not whole:  # Numbers may follow, and must not be passed over as labels.
+        body = [rows[i].cells for i in head.body if i >= start]
+        text = [column for column in text if not all(PLACEHOLDER.fullmatch(cells[column].strip()) for cells in body)]
     text += [i for i, name in enumerate(names or ()) if is_identifier(name) and i not in text]
     notes = [f"header: line {title.line:,}" if title else "header: none"]
     if above := [row.line for row in rows[: start if at is None else at]]:
@@ -111,6 +119,18 @@ def _check_title(head: Head, row: Row, words: Sequence[int]) -> None:
             f"{head.path}, line {row.line:,} has {len(words):,} names for {head.width:,} columns. If numbers hold the "
             f"delimiter, as in 1,5 or 1,200, save the table with tabs. If the line is a title, say --skip {row.line}."
         )
+
+
+def _check_thousands(head: Head, title: Row, start: int) -> None:
+    """A header that is one cell short is R's, unless a comma has parted each number of one column."""
+    rows = [head.rows[i].cells for i in head.body if i >= start]
+    for at in range(1, head.width - 1):
+        if len(rows) > 2 and all(GROUPED["."].fullmatch(f"{cells[at]},{cells[at + 1]}") for cells in rows):
+            raise Unreadable(
+                f"{head.path}, line {title.line:,} has {len(title.cells):,} names for {head.width:,} columns, and "
+                f"{rows[0][at]},{rows[0][at + 1]} may be one number. If so, save the table with tabs. If the first "
+                "column has no name, say --header."
+            )
 
 
 def _is_data(head: Head, i: int, used: Floats) -> bool:

@@ -59,7 +59,7 @@ class TextTable(Table):
             for n, line in enumerate(lines, 1)
             if line[:1] == "#" and n not in request.skip
         ]
-        layout = find_layout(self.dialect, rows, comments, request.header)
+        layout = find_layout(self.dialect, rows, comments, request.header, whole)
         self.start, self.width, self.names, self.text = layout.start, layout.width, layout.names, layout.text
         self.notes = layout.notes
         self._above = {n: line for n, line in left_out.items() if layout.header < n < self.start}
