@@ -180,14 +180,14 @@ def with_decimal(dialect: Dialect, rows: Sequence[Row]) -> Dialect:
                 columns[""].add(column)
     sure = {mark: [cell for cell in marked[mark] if not GROUPED[other].fullmatch(cell)] for mark, other in _MARKS}
     mark, other = max(_MARKS, key=lambda marks: (len(sure[marks[0]]), len(marked[marks[0]])))
-    if marked[mark] and not sure[mark]:
-        # Three decimals after a point are common. They are in doubt after semicolons, or in a column that also has 537.
-        if mark == "," or dialect.delimiter == ";" or columns[mark] & columns[""]:
-            line, cell = first[mark], marked[mark][0]
-            raise Unreadable(
-                f"{dialect.path}, line {line:,}: the {mark!r} in {cell!r} may mark decimals or thousands. "
-                f"Say --decimal {mark} for decimals, or --decimal {other} to read it as {cell.replace(mark, '')}."
-            )
+    # Three decimals after a point are common. They are in doubt after semicolons, or in a column that also has 537.
+    in_doubt = mark == "," or dialect.delimiter == ";" or columns[mark] & columns[""]
+    if marked[mark] and not sure[mark] and in_doubt:
+        cell = marked[mark][0]
+        raise Unreadable(
+            f"{dialect.path}, line {first[mark]:,}: the {mark!r} in {cell!r} may mark decimals or thousands. "
+            f"Say --decimal {mark} for decimals, or --decimal {other} to read it as {cell.replace(mark, '')}."
+        )
     return replace(dialect, decimal=mark, thousands=any(other in cell for cell in sure[mark]))
 
 
