@@ -25,9 +25,11 @@ class Size:
     def of(cls, shape: tuple[int, int], weights: Array | None) -> "Size":
         if weights is None:
             return cls(shape[0], shape[0], shape[1])
-        rows, shares = int(np.count_nonzero(weights)), weights / (weights.max(initial=0) or 1)
-        evenness = float(shares.sum() ** 2 / (rows * shares @ shares)) if rows else 1.0
-        return cls(rows, float(weights.sum()), shape[1], evenness)
+        rows, count = int(np.count_nonzero(weights)), float(weights.sum())
+        if not count:
+            return cls(rows, count, shape[1])
+        squares = float(np.einsum("i,,i,->", weights, 1 / count, weights, 1 / count))  # with no copy, and no overflow
+        return cls(rows, count, shape[1], 1 / (rows * squares))
 
 
 class Request(NamedTuple):
