@@ -33,14 +33,18 @@ class Digest:
     tol: float  # the coarsest that any chunk was summarised for
     rung: Rung  # the last chunk's; the next starts from it
     device: str
+    evenness: float = 1.0  # of the weights, as in `Size`
 
     def merge(self, other: "Digest") -> "Digest":
         dtype, tol = np.result_type(self.dtype, other.dtype), max(self.tol, other.tol)
-        return Digest(self.summary.merge(other.summary), self.rows + other.rows, dtype, tol, other.rung, other.device)
+        summary, rows = self.summary.merge(other.summary), self.rows + other.rows
+        squares = sum((part.summary.count / summary.count) ** 2 / (part.rows * part.evenness) for part in (self, other))
+        return Digest(summary, rows, dtype, tol, other.rung, other.device, 1 / (rows * squares))
 
     def model(self, options: Options, names: tuple[str, ...] | None) -> Model:
         summary, d, options = self.summary, len(self.summary.origin), replace(options, tol=self.tol)
-        request = request_for(options, self.dtype, Size(self.rows, summary.count, d), summary.count != self.rows)
+        size = Size(self.rows, summary.count, d, self.evenness)
+        request = request_for(options, self.dtype, size, summary.count != self.rows)
         backend, moments = backends.choose(options.device, None, d >= _LARGE_ORDER), summary.moments(request.recipe)
         moments.check_range(FLOAT64.dtype)
 
@@ -80,7 +84,7 @@ def absorb(
 
         def attempt(rung: Rung | None) -> Digest:
             summary = running.by_products(view, rung, wanted, past, merges) if rung else running.by_qr(view)
-            return Digest(summary, size.rows, dtype, wanted.tol, rung or FLOAT64, plan.backend.name)
+            return Digest(summary, size.rows, dtype, wanted.tol, rung or FLOAT64, plan.backend.name, size.evenness)
 
         rungs = [] if options.solver == "full" else usable_rungs(plan, frame, options)
         if before and before.rung in rungs:

@@ -8,7 +8,6 @@ import numpy as np
 from gpupca.backends.base import Array
 from gpupca.engine.options import Options
 from gpupca.model.output import require_room
-from gpupca.model.rules import is_undersampled
 from gpupca.solvers.spectrum import Wanted
 from gpupca.sources.dtypes import is_narrow
 from gpupca.views.moments import Recipe
@@ -37,7 +36,7 @@ class Request(NamedTuple):
     wanted: Wanted  # of the solver, which is spared the components that must be null
     components: int | None  # in the model; None where the data decides
     rank: int  # the most that can be live
-    effective_rows: float  # Kish's effective sample size
+    size: Size
 
 
 def recipe_for(options: Options, dtype: np.dtype[Any], features: int) -> Recipe:
@@ -72,7 +71,5 @@ def request_for(options: Options, dtype: np.dtype[Any], size: Size, weighted: bo
             f"n_samples={samples} and n_features={size.features}. Ask for {most} or fewer."
         )
     require_room((components or 1, size.features), 4 if is_narrow(dtype) else 8, "Ask for fewer components.")
-    effective_rows = size.rows * size.evenness
-    tail = is_undersampled(effective_rows, size.features)
-    wanted = Wanted(min(components or rank, rank), options.share, options.tolerance(dtype), tail)
-    return Request(recipe_for(options, dtype, size.features), wanted, components, rank, effective_rows)
+    wanted = Wanted(min(components or rank, rank), options.share, options.tolerance(dtype))
+    return Request(recipe_for(options, dtype, size.features), wanted, components, rank, size)

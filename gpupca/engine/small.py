@@ -51,7 +51,9 @@ def fit_at_once(X: Array, options: Options) -> Model | None:
     axes *= rules.signs(np, axes)
     error = float(_WORST_ERROR * total / last)
     tail = abs(variances[count:])
-    answer = Answer(axes, np.sqrt(variances[:count]), np.ones(count, bool), power_norms(tail), tail, n, error)
+    answer = Answer(
+        axes, np.sqrt(variances[:count]), np.ones(count, bool), power_norms(tail), tail, request.size, error
+    )
     report = Report("covariance_eigh", CPU.name, FLOAT64.name, 1, error, perf_counter() - started)
     return make_model(answer, moments, options, None, report)
 

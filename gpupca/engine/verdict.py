@@ -8,7 +8,7 @@ import numpy as np
 from gpupca.backends.base import Array
 from gpupca.engine.axes import finish, orthonormalise
 from gpupca.engine.options import Options
-from gpupca.engine.request import Request
+from gpupca.engine.request import Request, Size
 from gpupca.errors import PrecisionError
 from gpupca.model import Model, Report, rules
 from gpupca.solvers.rounding import LEAST_REST
@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     live: Array
     discarded: Array
     discarded_variances: Array | None
-    effective_rows: float
+    size: Size
     error: float
 
 
@@ -72,9 +72,9 @@ def judge(spectrum: Spectrum, moments: Moments, request: Request, find_axes: Axe
     padded[:kept], live[:kept] = deviations[:kept], (deviations > level)[:kept]
     error = float(tol * (errors[:kept] / allowed[:kept]).max(initial=0.0))
     if not (kept and leaves_some):
-        return Answer(axes, padded, live, np.zeros(3), np.zeros(0), request.effective_rows, error)
+        return Answer(axes, padded, live, np.zeros(3), np.zeros(0), request.size, error)
     tail = None if spectrum.tail is None else spectrum.tail[: request.rank - len(deviations)] / moments.freedom
-    return Answer(axes, padded, live, discarded, tail, request.effective_rows, error)
+    return Answer(axes, padded, live, discarded, tail, request.size, error)
 
 
 def _check_shares(spectrum: Spectrum, share: float | None, leaves_some: bool) -> None:
@@ -104,7 +104,8 @@ def make_model(
         spread=spread,
         scale=None if scale is False else scale,
         count=moments.count,
-        effective_rows=answer.effective_rows,
+        rows=answer.size.rows,
+        effective_rows=answer.size.rows * answer.size.evenness,
         center=options.center,
         whiten=options.whiten,
         whiten_epsilon=float(options.whiten_epsilon),

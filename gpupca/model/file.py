@@ -27,12 +27,12 @@ _CHOICES = {
     "dtype": ("float32", "float64"),
 }
 _RANGES = {"count": (math.nextafter(1, 2), 1e300), "whiten_epsilon": (0, math.inf), "tol": (0, 1)}
-_RANGES["effective_rows"] = (0.5, 1e300)
+_RANGES |= {"rows": (1, 1e300), "effective_rows": (0.5, 1e300)}
 _REPORT = {"solver": str, "device": str, "precision": str, "passes": int, "error_estimate": float, "seconds": float}
 # Each array's shape, in components (k) and features (d).
 _ARRAYS = {"axes": "kd", "deviations": "k", "live": "k", "discarded": "3", "mean": "d", "spread": "d", "scale": "d"}
 _KEYS = {*_SETTINGS, *_CHOICES, *_ARRAYS, "feature_names", "scaled", "report", "parameters"}
-_OPTIONAL_KEYS = {"effective_rows", "discarded_variances"}
+_OPTIONAL_KEYS = {"rows", "effective_rows", "discarded_variances"}
 
 
 def save(model: Model, path: PathLike) -> None:
@@ -40,7 +40,7 @@ def save(model: Model, path: PathLike) -> None:
     settings |= {"whiten": model.whiten, "dtype": model.dtype.name, "feature_names": model.feature_names}
     settings |= {"scaled": model.scale is not None, "report": asdict(model.report), "parameters": model.parameters}
     if model.effective_rows is not None:
-        settings["effective_rows"] = float(model.effective_rows)
+        settings |= {"rows": int(model.rows), "effective_rows": float(model.effective_rows)}
     arrays = {name: array for name in (*_ARRAYS, "discarded_variances") if (array := getattr(model, name)) is not None}
     write(path, settings, arrays)
 
@@ -122,6 +122,7 @@ def _model(settings: dict[str, Any], stored: Any) -> Model:
         feature_names=None if names is None else tuple(names),
         parameters=dict(settings["parameters"]),
         report=read_report(settings["report"]),
+        rows=settings.get("rows", 0),
         effective_rows=settings.get("effective_rows"),
     )
 

@@ -91,7 +91,8 @@ def _new_row_norms(model: Model) -> Array:
     variances = np.append(model.variances, model.discarded_variances)
     variances = variances[variances > rules.FLOOR**2 * variances[:1]]
     effective = model.effective_rows - model.center
-    freedom = max(effective, len(variances))
+    # Kish's number serves for tall data. Towards a square every row adds to the span, however light it is.
+    freedom = max(effective, min(model.rows - model.center, 1.5 * len(variances)), len(variances))
     k = min(model.n_components, math.ceil(freedom) - 1)  # Without one of the rows there may be a component fewer.
     if not 0 <= k < len(variances):
         return model.discarded

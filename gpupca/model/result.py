@@ -48,6 +48,7 @@ class Model:
     report: Report
     parameters: dict[str, Any] = field(default_factory=dict)  # an estimator's other settings, as JSON values
     discarded_variances: Array | None = None  # those left out, if the solver found them; any not listed are 0
+    rows: int = 0  # that have any weight; 0 if the model was saved in format 1
     effective_rows: float | None = None  # Kish's effective sample size; None if the model was saved in format 1
 
     def __post_init__(self) -> None:

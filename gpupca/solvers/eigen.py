@@ -68,11 +68,8 @@ def _pairs(backend: Backend, matrix: Array, total: float, wanted: Wanted) -> tup
             return backend.asarray(found.values**2), found.vectors
         except PrecisionError:
             pass  # A flat spectrum: the direct solver is cheaper.
-    share = wanted.share or (2 if wanted.tail else np.inf)  # Any finite one brings every eigenvalue on the CPU.
-    all_pairs = wanted.tail and backend.xp is not np  # A GPU finds them anyway.
-    eigenvalues, vectors = backend.eigh(
-        matrix, order if all_pairs else wanted.count, total * share if total else np.inf
-    )
+    # A finite target brings every eigenvalue, which the limit for Q needs, for less than `_rest` would cost.
+    eigenvalues, vectors = backend.eigh(matrix, wanted.count, total * (wanted.share or 2) if total else np.inf)
     count = wanted.among(backend.to_host(eigenvalues), total)
     return eigenvalues, backend.xp.ascontiguousarray(vectors[:, :count])
 

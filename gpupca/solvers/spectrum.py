@@ -13,7 +13,6 @@ class Wanted:
     count: int  # the most pairs to return
     share: float | None  # stop at this share of the total variance
     tol: float
-    tail: bool = False  # the limit for Q needs the eigenvalues that are left out
 
     def among(self, eigenvalues: Array, total: float) -> int:
         """How many pairs to return, given the leading eigenvalues. May exceed their number."""

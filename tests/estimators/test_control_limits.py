@@ -31,11 +31,17 @@ def test_one_new_row_in_a_hundred_is_flagged(n, d, k, decaying, tmp_path):
     assert_calibrated(gpupca.load(tmp_path / "model.npz"), rows)
 
 
+def test_so_it_is_with_many_rows_and_a_count_in_the_noise():
+    rows = population(200)
+    assert_calibrated(PCA(160).fit(rows(4000)), rows)
+
+
 FITS = {
     "scaled": lambda X: PCA(60, scale=True).fit(X),
     "not centred": lambda X: PCA(60, center=False).fit(X),
     "weighted": lambda X: PCA(60).fit(X, sample_weight=np.resize([5, 7, 10], len(X))),
     "in parts": lambda X: PCA(60).partial_fit(X[:50]).partial_fit(X[50:]),
+    "weighted in parts": lambda X: PCA(60).partial_fit(X, sample_weight=np.resize([5, 7, 10], len(X))),
     "truncated": lambda X: PCA(80).fit(X).keep(60),
     "float32": lambda X: PCA(60).fit(X.astype(np.float32)),
 }

@@ -18,7 +18,7 @@ def eigh(matrix: Array, count: int, enough: float = np.inf) -> tuple[Array, Arra
         return cupy.zeros(count), cupy.eye(order, count)
     values, vectors = checked(cupy.linalg.eigh, matrix)
     # Copies, because a view would keep all the vectors alive, and be copied at each product.
-    return values[::-1][:count].copy(), vectors[:, ::-1][:, :count].copy()
+    return values[::-1][: order if enough < np.inf else count].copy(), vectors[:, ::-1][:, :count].copy()
 
 
 def svd(matrix: Array) -> tuple[Array, Array]:
