@@ -106,8 +106,12 @@ class Chunk:
         block[gaps] = 0
         if self.missing == "drop":
             return block, ~gaps.any(axis=2, keepdims=True) * (1.0 if weights is None else weights)
+        # The mean is taken from one of the column's own values, so that a constant's is exact.
+        heaviest = (~gaps if weights is None else ~gaps * weights).argmax(axis=1)
+        origin = xp.take_along_axis(block, heaviest[:, None], axis=1)
         present = stacks.sums(1.0 - gaps, weights)
-        block += gaps * (stacks.sums(block, weights) / (present + (present == 0)))[:, None]
+        step = stacks.sums(~gaps * (block - origin), weights) / (present + (present == 0))
+        block += gaps * (origin + step[:, None])
         return block, weights
 
     def _centre(self, block: Array, weights: Array | None, count: Array) -> Array:

@@ -167,6 +167,8 @@ class BatchedPCA:
     def _fit(self, batch: Batch, weights: Any) -> Self:
         seed = 0 if self.random_state is None else int(np.random.default_rng(self.random_state).integers(2**32))
         fit = fitting.fit(batch, self._options(seed), weights)
+        if batch.names:
+            fit = replace(fit, parameters=fit.parameters | {"feature_names": batch.names})
         with batch.home.active():
             like = foreign.rewrap(batch.home.xp.zeros(1, F32), batch.like)  # The input itself is not kept alive.
         self._keep(fit, None if isinstance(like, np.ndarray) else like)
@@ -184,5 +186,6 @@ class BatchedPCA:
 def load(path: PathLike) -> BatchedPCA:
     """The estimator in a file from `save` or `gpupca fit --batched -o`. Its attributes are NumPy arrays."""
     stored, estimator = model.load(path), BatchedPCA()
-    estimator.set_params(**stored.parameters)._keep(stored, None)
+    parameters = {name: value for name, value in stored.parameters.items() if name != "feature_names"}
+    estimator.set_params(**parameters)._keep(stored, None)
     return estimator

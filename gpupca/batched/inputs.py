@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -11,11 +11,13 @@ import numpy as np
 
 from gpupca import backends
 from gpupca.backends.base import Array, Backend
-from gpupca.engine.inputs import open_source
+from gpupca.engine.arrays import as_array, is_dask_frame
+from gpupca.engine.inputs import common_names, open_source
 from gpupca.sources import foreign
 from gpupca.sources.base import Source
-from gpupca.sources.dtypes import check_real
-from gpupca.sources.frame import library_of
+from gpupca.sources.dtypes import check_real, is_long
+from gpupca.sources.frame import library_of, names_of
+from gpupca.sources.integers import check_digits
 from gpupca.sources.sparse import is_sparse
 
 Read = Callable[[slice, slice], Array]  # some members' rows, as (members, rows, columns)
@@ -31,6 +33,7 @@ class Group:
     read: Read
     copies: bool  # whether reading takes memory
     lengths: Array | None = None  # of the members, where some are padded
+    in_place: bool = False  # whether a member that is read alone needs no copy, though a stack does
 
     def length(self, at: int) -> int:
         return self.rows if self.lengths is None else int(self.lengths[at])
@@ -45,7 +48,8 @@ class Batch:
     groups: Sequence[Group]
     like: Any = None  # an array of the kind that results are to be
     lengths: Array | None = None  # of each member of a list
-    paths: Sequence[Any] = ()  # of the files that it is read from
+    names: tuple[str, ...] | None = None  # of the columns
+    given: Any = None  # what the user passed
 
     @property
     def size(self) -> int:
@@ -72,8 +76,15 @@ def open_batch(data: Any) -> Batch:
     if isinstance(data, (str, os.PathLike)) or callable(getattr(type(data), "matrix", None)):
         return _from_file(data)
     if isinstance(data, (list, tuple)) and data and len(_array(data[0], "Member 0").shape) == 2:
-        return _from_list([_array(part, f"Member {index}") for index, part in enumerate(data)], data[0])
-    return _from_array(_array(data, "The input"), data)
+        members, batch = data, _from_list([_array(part, f"Member {at}") for at, part in enumerate(data)], data[0])
+    else:
+        members, batch = [data], _from_array(_array(data, "The input"), data)
+    return replace(batch, names=common_names(list(map(_names, members)), "Member"), given=data)
+
+
+def _names(member: Any) -> tuple[str, ...] | None:
+    framed = type(member) is not np.ndarray and (library_of(member) or is_dask_frame(member))
+    return names_of(member) if framed else None
 
 
 def open_weights(weights: Any, batch: Batch) -> Sequence[Group | None]:
@@ -103,7 +114,7 @@ def open_weights(weights: Any, batch: Batch) -> Sequence[Group | None]:
         )
     home = home_of(foreign.card(array))
     with home.active():
-        shared = home.xp.broadcast_to(array[...], (*batch.shape, rows))
+        shared = home.xp.broadcast_to(array[:] if array.shape else array, (*batch.shape, rows))
     return _from_array(shared[..., None], None, "sample_weight").groups
 
 
@@ -112,7 +123,7 @@ class Member(Source):
 
     def __init__(self, batch: Batch, group: Group, at: int, weights: Array | None) -> None:
         self.shape, self.dtype, self.device = (group.length(at), batch.columns), batch.dtype, batch.card
-        self.on_disk = group.copies and batch.lengths is None
+        self.on_disk = group.copies and not group.in_place
         self.grain = (1, batch.columns if self.on_disk else min(batch.columns, 128))
         self._read, self._home = partial(group.read, slice(at, at + 1)), batch.home
         self._unused = None if weights is None or weights.all() else weights == 0
@@ -132,16 +143,7 @@ def _array(data: Any, name: str) -> Array:
         return data
     if is_sparse(data):
         raise TypeError(f"{name} is sparse, but a batch is dense. Pass X.toarray(), or fit it with gpupca.PCA.")
-    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
-        raise ValueError(
-            f"{name} is a masked array. To leave rows out, pass X.data and sample_weight=~X.mask.any(axis=-1); "
-            'to fill gaps, pass X.astype(float).filled(np.nan) and set missing="mean".'
-        )
-    if (array := foreign.unwrap(data)) is not None:
-        return array
-    if not isinstance(data, (np.ndarray, np.generic)) and not library_of(data) and hasattr(data, "dtype"):
-        return data
-    return data if isinstance(data, np.memmap) else np.asarray(data)
+    return as_array(data.compute() if is_dask_frame(data) else data)
 
 
 def _check_shape(shape: tuple[int, ...], name: str) -> None:
@@ -162,7 +164,7 @@ def _from_array(array: Array, like: Any, name: str = "The input") -> Batch:
 
     def read(members: slice, rows: slice) -> Array:
         if len(array.shape) == 3:
-            return array[members, rows] if in_memory else np.asarray(array[members, rows])
+            return array[members, rows]
         # To merge the leading axes would copy the whole.
         places = np.unravel_index(np.arange(members.start, members.stop), leading or (1,))[: len(leading)]
         if in_memory:
@@ -171,8 +173,7 @@ def _from_array(array: Array, like: Any, name: str = "The input") -> Batch:
         return np.stack([array[(*place, rows)] for place in zip(*places, strict=True)] or [array[rows]])
 
     group = Group(range(size), shape[-2], read, not in_memory or len(array.shape) > 3)
-    paths = [array.filename] if isinstance(array, np.memmap) and array.filename else []
-    return Batch(leading, shape[-1], dtype, card, [group], like, paths=paths)
+    return Batch(leading, shape[-1], dtype, card, [group], like)
 
 
 def _from_file(data: Any) -> Batch:
@@ -198,7 +199,7 @@ def _from_file(data: Any) -> Batch:
         return block.reshape(members.stop - members.start, rows.stop - rows.start, d)
 
     group = Group(range(math.prod(shape[:-2])), n, read, True)
-    return Batch(shape[:-2], d, source.dtype, None, [group], paths=found.paths)
+    return Batch(shape[:-2], d, source.dtype, None, [group], given=found)
 
 
 def _from_list(parts: list[Array], like: Any, name: str = "The input") -> Batch:
@@ -216,12 +217,15 @@ def _from_list(parts: list[Array], like: Any, name: str = "The input") -> Batch:
     for dtype in dtypes:
         check_real(dtype, name)
     dtype, lengths = reduce(np.promote_types, dtypes), np.array([part.shape[0] for part in parts])
+    for part in parts if any(map(is_long, dtypes)) and not is_long(dtype) else ():
+        if is_long(part.dtype):
+            check_digits(foreign.to_host(part[:]))
     # Members of like length go together, so that padding stays a small share of the work.
     sizes = (np.log(np.maximum(lengths, 8)) // math.log(_PADDING)).astype(int)
-    groups = []
+    groups, in_place = [], len(dtypes) == 1 and all(hasattr(part, "strides") for part in parts)
     for members in (np.flatnonzero(sizes == size) for size in np.unique(sizes)):
         own, read = lengths[members], partial(_padded, [parts[at] for at in members.tolist()], dtype, card)
-        groups.append(Group(members, int(own.max()), read, True, None if own.min() == own.max() else own))
+        groups.append(Group(members, int(own.max()), read, True, None if own.min() == own.max() else own, in_place))
     return Batch((len(parts),), columns, dtype, card, groups, like, lengths)
 
 

@@ -1,7 +1,10 @@
 """Apply each member's model to that member's rows."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from gpupca.backends.base import Array, Backend, Feed
 from gpupca.backends.cpu import CPU
@@ -11,22 +14,26 @@ from gpupca.batched.inputs import Batch, Group, as_index, open_weights
 from gpupca.batched.model import BatchModel
 from gpupca.batched.outputs import like_input, opened
 from gpupca.batched.planning import Plan, choose_backend, make_plan, stored_bytes
-from gpupca.engine import Options
+from gpupca.engine import Options, gradients
+from gpupca.engine.inputs import check_names
 from gpupca.engine.ladder import shrinking
+from gpupca.engine.passes import narrowest, overflow
 from gpupca.engine.planning import refusal
 from gpupca.engine.progress import Progress, progress_bar
 from gpupca.model import rules
 from gpupca.sources import foreign
 from gpupca.sources.base import ROWS, Cut
-from gpupca.sources.dtypes import F32, F64, is_whole, result_dtype
+from gpupca.sources.dtypes import F32, F64, is_long, is_whole, result_dtype
 from gpupca.views.reader import first_bad_value
 
 
 class Kernel:
     """Some members' models, put on one device."""
 
-    def __init__(self, model: BatchModel, places: Array, backend: Backend, options: Options) -> None:
-        self.stacks, self.model, self.whiten = stacks_on(backend), model, options.whiten
+    def __init__(
+        self, model: BatchModel, places: Array, backend: Backend, options: Options, long: bool = False
+    ) -> None:
+        self.stacks, self.model, self.whiten, self.long = stacks_on(backend), model, options.whiten, long
 
         def put(array: Array) -> Array:
             with model.home.active():
@@ -39,17 +46,21 @@ class Kernel:
         deviations, live = put(members.deviations), put(members.live)
         self.gain = rules.whitening_gain(backend.xp, deviations, live, options.whiten_epsilon)[:, None]
 
-    def scores(self, block: Array) -> Array:
-        """`block` is overwritten."""
+    def scores(self, raw: Array) -> Array:
+        low = raw & 4095 if self.long else None  # Float64 cannot hold these bits until the mean is off.
+        block = self.stacks.widen(raw if low is None else raw - low)
         if self.model.missing == "mean":
             block = self.stacks.xp.where(self.stacks.xp.isnan(block), self.mean[:, None], block)
         if self.model.center:
             block -= self.mean[:, None]
+        if low is not None:
+            block += low
         right = self.axes.mT if self.scale is None else self.axes.mT / self.scale[..., None]
         scores = self.stacks.matmul(block, right * self.gain if self.whiten else right)
         return self.stacks.matmul(scores, self.axes) if self.whiten == "zca" else scores
 
-    def rows(self, scores: Array) -> Array:
+    def rows(self, raw: Array) -> Array:
+        scores = self.stacks.widen(raw)
         if self.whiten == "zca":
             scores = self.stacks.matmul(scores, self.axes.mT)
         right = self.axes * ((self.gain > 0) / (self.gain + (self.gain == 0))).mT if self.whiten else self.axes
@@ -62,7 +73,9 @@ class Kernel:
 def transform(model: BatchModel, batch: Batch, options: Options, out: Any = None, weights: Any = None) -> Any:
     """Rows to which `weights` give none may hold NaN."""
     _, k, d = model.members.axes.shape
-    return _Pass(Kernel.scores, (d, d if options.whiten == "zca" else k), model, batch, options).run(out, weights)
+    job = _Pass(Kernel.scores, (d, d if options.whiten == "zca" else k), model, batch, options)
+    check_names(batch.names, model.parameters.get("feature_names"))
+    return job.run(out, weights)
 
 
 def inverse_transform(model: BatchModel, batch: Batch, options: Options, out: Any = None) -> Any:
@@ -90,6 +103,23 @@ class _Pass:
         self.backend = choose_backend(batch, options, flops / CPU.speeds.float64)
 
     def run(self, out: Any, weights: Any) -> Any:
+        results, batch = self._results(out, weights), self.batch
+        if batch.lengths is None:
+            return gradients.attach(results, batch.given, partial(self._gradient, slice(None)))
+        return [
+            gradients.attach(own, member, partial(self._gradient, slice(at, at + 1)))
+            for at, (own, member) in enumerate(zip(results, batch.given, strict=True))
+        ]
+
+    def _gradient(self, places: slice, given: Any, weights: Any) -> Any:
+        """The same kernel, with PyTorch's operations."""
+        backend, kernel = gradients.Torch(given), Kernel(self.model, places, CPU, self.options)
+        arrays = {name: backend.asarray(part) for name, part in vars(kernel).items() if isinstance(part, np.ndarray)}
+        vars(kernel).update(arrays, stacks=backend)
+        stack = (len(kernel.axes), *given.shape[-2:])
+        return backend.gradient(lambda rows: self.step(kernel, rows.reshape(stack)), given, weights, False)
+
+    def _results(self, out: Any, weights: Any) -> Any:
         batch, home = self.batch, self.batch.home
         if out is None and batch.lengths is None:
             out = foreign.empty_tensor(batch.like, (*batch.shape, batch.groups[0].rows, self.width), self.dtype)
@@ -130,17 +160,18 @@ class _Pass:
             size, plan = self._plan(group, options)
             for rows in Cut(ROWS, size).spans(group.rows):
                 blocks = plan.blocks(group, rows, progress, self.batch.columns * self.batch.dtype.itemsize)
+                work = self._work(group, weights, rows, narrowest(out.dtype))
                 with self.backend.active():
-                    self.backend.map(blocks, self._work(group, weights, rows), foreign.sink(out[:, rows], self.backend))
+                    self.backend.map(blocks, work, foreign.sink(out[:, rows], self.backend))
 
         shrinking(attempt, self.options, lambda options: self._plan(group, options)[1].bytes)
 
-    def _work(self, group: Group, weights: Group | None, rows: slice) -> Callable[[Backend, Feed], Feed]:
+    def _work(self, group: Group, weights: Group | None, rows: slice, dtype: Any) -> Callable[[Backend, Feed], Feed]:
         def work(backend: Backend, feed: Feed) -> Feed:
             for span, raw in feed:
                 members = group.members[span]
-                kernel = Kernel(self.model, as_index(members), backend, self.options)
-                piece = self.step(kernel, kernel.stacks.widen(raw)).astype(self.dtype, copy=False)
+                kernel = Kernel(self.model, as_index(members), backend, self.options, is_long(raw.dtype))
+                piece = self.step(kernel, raw).astype(dtype, copy=False)
                 if not backend.xp.isfinite(piece.sum()):
                     used = True if weights is None else backend.asarray(weights.read(span, rows)) != 0
                     self._refuse_bad_values(backend, raw, piece, used, members, rows.start)
@@ -157,6 +188,4 @@ class _Pass:
             member, row = divmod(bad[0], rows)
             raise BadMember(bad[2], first_row + row, bad[1], self.batch.index(members[member]))
         if (~xp.isfinite(piece) & used & xp.isfinite(values).all(axis=2, keepdims=True)).any():
-            raise ValueError(
-                f"The values are too large: the results overflow {self.dtype}. Are they in the units of the fit?"
-            )
+            raise overflow(piece.dtype)

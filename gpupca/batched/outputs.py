@@ -12,6 +12,7 @@ from numpy.lib import format as npy
 
 from gpupca.backends.base import Array
 from gpupca.batched.inputs import Batch, home_of
+from gpupca.engine.overlap import Guard
 from gpupca.files import atomic
 from gpupca.sources import foreign
 from gpupca.sources.npy import NpySink
@@ -35,6 +36,7 @@ def opened(out: Any, batch: Batch, width: int, dtype: np.dtype[Any]) -> Iterator
     """`out` as a stack, of which `[:, rows][members]` can be set."""
     if batch.lengths is not None:
         raise ValueError("A list of matrices gives a list of results, which out cannot hold. Leave it out.")
+    Guard(out).check(batch.given)
     shape = (*batch.shape, batch.groups[0].rows, width)
     if not isinstance(out, (str, os.PathLike)):
         target = _checked(out, shape)
@@ -45,8 +47,6 @@ def opened(out: Any, batch: Batch, width: int, dtype: np.dtype[Any]) -> Iterator
     path = Path(out)
     if path.suffix.lower() != ".npy":
         raise ValueError(f"Cannot write {path}: a batch's results have three or more axes. End its name with .npy.")
-    if path.exists() and any(map(path.samefile, batch.paths)):
-        raise ValueError(f"out is {path}, which is the input. Give another name.")
     with atomic(path) as draft, draft.open("wb") as file:
         yield _Rows(_StackFile(file, shape, dtype), slice(0, shape[-2]))
 
@@ -77,6 +77,10 @@ class _Rows:
 
     file: _StackFile
     rows: slice
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.file.dtype
 
     def __getitem__(self, key: tuple[slice, slice]) -> "_Rows":
         return replace(self, rows=key[1])

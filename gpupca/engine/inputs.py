@@ -1,58 +1,60 @@
 """From whatever a user passes to a source or a stream."""
 
 import os
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gpupca.backends.base import Array
+from gpupca.engine.arrays import as_array, dask_numbers, host_floats, is_dask, is_dask_frame, is_iterator, unlabelled
 from gpupca.sources import foreign
 from gpupca.sources.array import ArraySource
 from gpupca.sources.base import Source, Stream
-from gpupca.sources.frame import first_non_number, library_of, open_frame
+from gpupca.sources.frame import library_of, names_of, open_frame
 from gpupca.sources.shards import Shards
 from gpupca.sources.sparse import SparseSource, is_sparse
+from gpupca.sources.spool import Spool
 
 
-def is_dask(data: Any) -> bool:
-    return isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ()))
-
-
-def open_matrix(data: Any, features: Sequence[str] | None = None) -> Source | Stream:
-    """A file that names its columns is matched to `features`."""
+def open_matrix(data: Any, features: Sequence[str] | None = None, spread: Array | None = None) -> Source | Stream:
+    """A file that names its columns is matched to `features`. Those and their `spread` are a fit's."""
     if type(data) is np.ndarray and data.dtype != object:
         return ArraySource(data)
     if isinstance(data, (Source, Stream)):
         return data
-    if isinstance(data, Iterator):
+    if is_iterator(data):
         return Stream(data)
     if library_of(data):
-        return open_frame(data)
-    parts = data if isinstance(data, (list, tuple)) and data else [data]
-    if is_dask(data) or all(is_dask(part) and part.ndim == 2 and part.shape[1] == parts[0].shape[1] for part in parts):
-        from gpupca.sources.distributed import DaskSource
-
-        return DaskSource(np.concatenate(parts) if parts is data else data, open_source)
+        return open_frame(data, spread)
+    listed = isinstance(data, (list, tuple)) and bool(data)
+    parts = data if listed else [data]
+    if all(is_dask_frame(part) or is_dask(unlabelled(part)) for part in parts) and (not listed or _stack(parts)):
+        return _dask_source(parts)
     if all(isinstance(part, (str, os.PathLike)) for part in parts):
         from gpupca.formats import scan
 
         return scan(data).matrix(features)
     if callable(getattr(type(data), "matrix", None)):  # what `scan` returns
         return data.matrix(features)
-    if parts is data and all(
-        len(getattr(part, "shape", ())) == 2 or isinstance(part, (str, os.PathLike)) for part in parts
-    ):
+    if listed and all(len(getattr(part, "shape", ())) == 2 or isinstance(part, (str, os.PathLike)) for part in parts):
         return _shards(parts, features)
-    return _array_source(data)
+    array = as_array(data)
+    return (SparseSource if is_sparse(array) else ArraySource)(array, foreign.card(array))
 
 
 def open_source(data: Any, features: Sequence[str] | None = None) -> Source:
     matrix = open_matrix(data, features)
-    if isinstance(matrix, Stream):
+    if isinstance(matrix, Source):
+        return matrix
+    if is_iterator(data):
         raise TypeError(f"A chunk or shard must be a matrix, not a stream such as {type(data).__name__}.")
-    return matrix
+    parts = list(map(Spool().keep, matrix))  # A text file can be read only from its start.
+    if not parts:
+        raise ValueError(f"{data} has no rows.")
+    source = Shards(parts)
+    source.feature_names = matrix.feature_names
+    return source
 
 
 def bare(matrix: Source | Stream) -> Any:
@@ -60,70 +62,51 @@ def bare(matrix: Source | Stream) -> Any:
     return matrix.array if type(matrix) is ArraySource and type(matrix.array) is np.ndarray else matrix
 
 
+def _stack(parts: Sequence[Any]) -> bool:
+    """Whether they are matrices that Dask can join without changing a value."""
+    kinds = {(part.ndim, part.shape[-1:], getattr(part, "dtype", None) in (np.int64, np.uint64)) for part in parts}
+    return len(kinds) == 1 and parts[0].ndim == 2
+
+
+def _dask_source(parts: Sequence[Any]) -> Source:
+    from gpupca.sources.distributed import DaskSource
+
+    names = common_names([names_of(part) if is_dask_frame(part) else None for part in parts], "Shard")
+    arrays = [dask_numbers(unlabelled(part)) for part in parts]
+    source = DaskSource(np.concatenate(arrays) if len(arrays) > 1 else arrays[0], open_source)
+    source.feature_names = names
+    return source
+
+
 def _shards(parts: Sequence[Any], features: Sequence[str] | None) -> Source:
     sources: list[Source] = []
-    names = None
-    for index, part in enumerate(parts):
-        sources.append(source := open_source(part, features or names))
-        names = names or source.feature_names
-        if names and source.feature_names and tuple(source.feature_names) != tuple(names):
-            raise ValueError(
-                f"Shard {index} has other column names, or another order, than the shards before it. Reorder it."
-            )
+    for part in parts:
+        sources.append(open_source(part, features))
+        features = features or sources[-1].feature_names
+    names = common_names([source.feature_names for source in sources], "Shard")
     shards = Shards(sources)
     shards.feature_names = names
     return shards
 
 
-def _array_source(data: Any) -> Source:
-    array = foreign.unwrap(data)
-    if isinstance(data, (list, tuple)) and data and foreign.unwrap(data[0]) is not None:  # rows, one by one
-        data = [foreign.to_host(row) for row in data]
-    card = None if array is None else foreign.card(array)
-    if array is None:
-        array = data if is_sparse(data) or _is_dataset(data) else _host_array(data)
-    return SparseSource(array, card) if is_sparse(array) else ArraySource(array, card)
+def common_names(each: Sequence[Sequence[str] | None], part: str) -> tuple[str, ...] | None:
+    """The column names of those shards or members that have any."""
+    first = next((tuple(names) for names in each if names), None)
+    for index, names in enumerate(each):
+        if names and tuple(names) != first:
+            raise ValueError(
+                f"{part} {index} has other column names, or another order, than those before it. Reorder it."
+            )
+    return first
 
 
-def _is_dataset(data: Any) -> bool:
-    """Whether it can be read in parts, where converting it would load the whole."""
-    sliceable = all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__"))
-    return sliceable and (isinstance(data, np.memmap) or not isinstance(data, (np.ndarray, np.generic)))
-
-
-def _host_array(data: Any) -> Array:
-    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
-        place = np.argwhere(np.ma.getmaskarray(data))[0].tolist()
+def check_names(names: Sequence[str] | None, fitted: Sequence[str] | None) -> None:
+    """They are equally many."""
+    if names is not None and fitted is not None and tuple(names) != tuple(fitted):
+        at = next(index for index, name in enumerate(names) if name != fitted[index])
         raise ValueError(
-            f"The input is masked at {place}, and PCA cannot see a mask. Pass X.astype(float).filled(np.nan), "
-            'and set missing="mean" or missing="drop".'
+            f"Column {at} is {names[at]!r}, but in the fit it was {fitted[at]!r}. Put the columns in the fit's order."
         )
-    try:
-        array = np.asarray(data)
-    except ValueError as error:
-        lengths = [np.size(row) for row in data]
-        odd = next((row for row, length in enumerate(lengths) if length != lengths[0]), None)
-        if odd is None:
-            raise
-        raise ValueError(
-            f"The input is ragged: row {odd} has {lengths[odd]} values, but row 0 has {lengths[0]}. "
-            "Give every row the same length."
-        ) from error
-    return _numbers(array) if array.dtype == object and array.ndim == 2 else array
-
-
-def _numbers(objects: Array) -> Array:
-    try:
-        return objects.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        row, column = first_non_number(objects)
-        raise type(error)(f"The value at row {row}, column {column} is not a number: {error}") from error
-
-
-def host_floats(values: Any) -> Array:
-    """Weights or divisors, from any library and device. Masked ones become NaN."""
-    values = foreign.to_host(values)
-    return np.ma.filled(np.asanyarray(values, np.float64), np.nan)
 
 
 def row_weights(weights: Any, rows: int | None) -> Array | None:

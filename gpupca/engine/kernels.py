@@ -57,7 +57,7 @@ class Projection(Kernel):
         offset = (centre - shift) * (1 if factor is None else factor)
         self.offset = backend.asarray(offset, dtype)  # what the shift left of the centre
         self._at_centre = backend.asarray(np.einsum("ij,j->i", axes, offset), dtype) if offset.any() else None
-        self._right = self.axes.T if self.axes.size > 2**20 else backend.xp.ascontiguousarray(self.axes.T)
+        self._right = self.axes.T if axes.size > 2**20 else backend.xp.ascontiguousarray(self.axes.T)
 
     @staticmethod
     def widths(model: Model) -> tuple[int, int]:
@@ -88,7 +88,7 @@ class Whitening(Kernel):
         return model.n_components, model.n_features if model.whiten == "zca" else model.n_components
 
     def __call__(self, raw: Array) -> Array:
-        scores = raw if self._gain is None else raw.astype(self.dtype, copy=False) * self._gain
+        scores = raw if self._gain is None else self.backend.asarray(raw, self.dtype) * self._gain
         return scores if self._axes is None else self.backend.matmul(scores, self._axes)
 
 

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,12 @@ import numpy as np
 from gpupca import backends
 from gpupca.backends.base import Array
 from gpupca.backends.cpu import CPU
-from gpupca.engine.inputs import is_dask, open_matrix
+from gpupca.engine import gradients
+from gpupca.engine.arrays import dask_numbers, is_dask, is_iterator, unlabelled
+from gpupca.engine.inputs import check_names, open_matrix
 from gpupca.engine.kernels import Kernel, Reconstruction, Scores
 from gpupca.engine.options import Options
+from gpupca.engine.overlap import Guard
 from gpupca.engine.passes import Pass, arithmetic_for, kernels_of, output_dtype
 from gpupca.engine.planning import AMPLE
 from gpupca.engine.progress import progress_bar
@@ -27,6 +29,7 @@ from gpupca.sources.array import check_matrix
 from gpupca.sources.base import ROWS, Cut, Source, Stream, Window
 from gpupca.sources.dtypes import check_real
 from gpupca.sources.npy import npy_sink
+from gpupca.sources.spool import Spool
 
 _FEW_VALUES = 2**15
 
@@ -43,26 +46,22 @@ def apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: An
     """The kernel's results as the kind of array that came in; or `out`, an array or a .npy path, once it holds them."""
     if out is None and (few := _at_once(kind, model, data, options)) is not None:
         return few
+    results = _apply(kind, model, unlabelled(data), options, out)
+    return gradients.attach(results, data, partial(gradients.of_kernel, kind, model))
+
+
+def _apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: Any) -> Any:
     if out is None and is_dask(data):
-        return _lazily(kind, model, data, options)
+        return _lazily(kind, model, dask_numbers(data), options)
     matrix, width = _open(kind, model, data), kind.widths(model)[1]
-    if isinstance(out, (str, os.PathLike)):
-        dtype = model.dtype if isinstance(matrix, Stream) else output_dtype(model, matrix.dtype)
-        with _file_sink(Path(out), data, width, dtype) as sink:
-            _fill(kind, model, matrix, options, sink)
-        return out
-    if out is None and isinstance(matrix, Source):
-        out = foreign.empty_tensor(data, (matrix.shape[0], width), output_dtype(model, matrix.dtype))
     if out is not None:
-        target = _checked_target(out, None if isinstance(matrix, Stream) else matrix.shape[0], width)
-        if isinstance(data, np.ndarray) and isinstance(target, np.ndarray) and np.shares_memory(data, target):
-            raise ValueError(
-                "out shares memory with the input, which a failure would leave spoilt. Give another array."
-            )
-        _checked_target(target, _fill(kind, model, matrix, options, target), width)
+        _store(kind, model, _guarded(data, matrix, out), options, out)
         return out
     if isinstance(matrix, Stream):
-        return np.concatenate([np.empty((0, width), model.dtype), *in_order(kind, model, matrix, options)])
+        return _joined(in_order(kind, model, matrix, options), np.empty((0, width), model.dtype))
+    if (out := foreign.empty_tensor(data, (matrix.shape[0], width), output_dtype(model, matrix.dtype))) is not None:
+        _store(kind, model, matrix, options, out)
+        return out
     job, home = Pass(kind, model, matrix, options), backends.holding(matrix.device)
     maker = home if job.backend is home else CPU
     with maker.active():
@@ -74,7 +73,7 @@ def apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: An
     return results if foreign.unwrap(data) is None else foreign.rewrap(results, data)
 
 
-def in_order(kind: type[Kernel], model: Model, data: Any, options: Options) -> Iterator[Array]:
+def in_order(kind: type[Kernel], model: Model, data: Any, options: Options, dtype: Any = None) -> Iterator[Array]:
     """The results as consecutive host pieces of modest size, for a writer that cannot seek."""
     matrix, width, done = _open(kind, model, data), kind.widths(model)[1], 0
     if (array := getattr(matrix, "array", None)) is not None and is_dask(array):
@@ -90,7 +89,7 @@ def in_order(kind: type[Kernel], model: Model, data: Any, options: Options) -> I
                 progress.expect(matrix, chunk)
             for span in Cut(ROWS, most).spans(chunk.shape[0]):
                 window = Window(chunk, span)
-                piece = np.empty((window.shape[0], width), output_dtype(model, chunk.dtype))
+                piece = np.empty((window.shape[0], width), dtype or output_dtype(model, chunk.dtype))
                 try:
                     Pass(kind, model, window, options).run(piece, progress)
                 except BadValue as bad:
@@ -123,11 +122,12 @@ def _at_once(kind: type[Kernel], model: Model, data: Any, options: Options) -> A
         return None
     with np.errstate(all="ignore"):
         results = kernels_of(kind, model, arithmetic_for(kind, model, data.dtype, False))(CPU)(data)
-        return results.astype(output_dtype(model, data.dtype), copy=False) if math.isfinite(results.sum()) else None
+        results = results.astype(output_dtype(model, data.dtype), copy=False)
+        return results if math.isfinite(results.sum()) else None
 
 
 def _open(kind: type[Kernel], model: Model, data: Any) -> Source | Stream:
-    matrix = open_matrix(data, model.feature_names if kind.takes_features else None)
+    matrix = open_matrix(data, model.feature_names, model.spread) if kind.takes_features else open_matrix(data)
     if isinstance(matrix, Source):
         _check_columns(kind, model, matrix)
     return matrix
@@ -141,12 +141,39 @@ def _check_width(kind: type[Kernel], model: Model, has: int) -> None:
 
 def _check_columns(kind: type[Kernel], model: Model, source: Source) -> None:
     _check_width(kind, model, source.shape[1])
-    names, fitted = source.feature_names, model.feature_names
-    if kind.takes_features and names is not None and fitted is not None and tuple(names) != fitted:
-        at = next(index for index, name in enumerate(names) if name != fitted[index])
-        raise ValueError(
-            f"Column {at} is {names[at]!r}, but in the fit it was {fitted[at]!r}. Put the columns in the fit's order."
-        )
+    if kind.takes_features:
+        check_names(source.feature_names, model.feature_names)
+
+
+def _joined(pieces: Iterator[Array], whole: Array) -> Array:
+    """It grows in place, where concatenating would hold every row twice."""
+    for piece in pieces:
+        whole = whole.astype(np.promote_types(whole.dtype, piece.dtype), copy=False)
+        whole.resize((len(whole) + len(piece), whole.shape[1]), refcheck=False)
+        whole[len(whole) - len(piece) :] = piece
+    return whole
+
+
+def _guarded(data: Any, matrix: Source | Stream, out: Any) -> Source | Stream:
+    """The matrix, if `out` is no part of it. An iterator's chunks are checked as they come."""
+    guard = Guard(out)
+    if is_iterator(data):
+        return Stream(map(guard.check, data))
+    guard.check([data, matrix])
+    return matrix
+
+
+def _store(kind: type[Kernel], model: Model, matrix: Source | Stream, options: Options, out: Any) -> None:
+    width = kind.widths(model)[1]
+    if isinstance(out, (str, os.PathLike)):
+        if Path(out).suffix.lower() != ".npy":
+            raise ValueError(f"out must be a .npy file, not {out}. The command line also writes .csv and .parquet.")
+        dtype = model.dtype if isinstance(matrix, Stream) else output_dtype(model, matrix.dtype)
+        with npy_sink(out, width, dtype) as sink:
+            _fill(kind, model, matrix, options, sink)
+    else:
+        target = _checked_target(out, None if isinstance(matrix, Stream) else matrix.shape[0], width)
+        _checked_target(target, _fill(kind, model, matrix, options, target), width)
 
 
 def _fill(kind: type[Kernel], model: Model, matrix: Source | Stream, options: Options, sink: Any) -> int:
@@ -154,15 +181,22 @@ def _fill(kind: type[Kernel], model: Model, matrix: Source | Stream, options: Op
     if isinstance(matrix, Source):
         job = Pass(kind, model, matrix, options)
         with progress_bar(options, "transform", job.layout.bytes) as progress:
-            job.run(foreign.sink(sink, job.backend), progress)
+            job.run(sink, progress)
         return matrix.shape[0]
-    done = 0
-    for piece in in_order(kind, model, matrix, options):
+    done, pieces = 0, in_order(kind, model, matrix, options, sink.dtype)
+    if type(matrix) is Stream and hasattr(sink, "strides") and not isinstance(sink, np.memmap):
+        pieces = _once_all_are_made(pieces)  # A chunk that is still to come may lie in the same memory.
+    for piece in pieces:
         if done + len(piece) > getattr(sink, "shape", [math.inf])[0]:
             raise ValueError(f"out has {sink.shape[0]} rows, but the stream has more. Give one row for each.")
         foreign.sink(sink, CPU)[slice(done, done + len(piece))] = piece
         done += len(piece)
     return done
+
+
+def _once_all_are_made(pieces: Iterator[Array]) -> Iterator[Array]:
+    for kept in list(map(Spool().keep, pieces)):
+        yield kept.block(ROWS, slice(0, kept.shape[0]))
 
 
 def _checked_target(out: Any, rows: int | None, width: int) -> Any:
@@ -172,13 +206,3 @@ def _checked_target(out: Any, rows: int | None, width: int) -> Any:
         wanted, given = f"({'rows' if rows is None else rows}, {width})", getattr(target, "dtype", type(out).__name__)
         raise ValueError(f"out must be a path or a float array of shape {wanted}, not {given} of shape {shape}.")
     return target
-
-
-def _file_sink(path: Path, data: Any, width: int, dtype: np.dtype[Any]) -> AbstractContextManager[Any]:
-    if path.suffix.lower() != ".npy":
-        raise ValueError(f"out must be a .npy file, not {path}. The command line also writes .csv and .parquet.")
-    parts = data if isinstance(data, (list, tuple)) else getattr(data, "paths", [data])
-    for part in (getattr(part, "filename", part) for part in parts):
-        if isinstance(part, (str, os.PathLike)) and path.exists() and Path(part).exists() and path.samefile(part):
-            raise ValueError(f"out is {path}, which is the input. Give another name.")
-    return npy_sink(path, width, dtype)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends.base import Array
-from gpupca.engine.inputs import host_floats
+from gpupca.engine.arrays import host_floats
 from gpupca.sources import foreign
 from gpupca.sources.dtypes import default_tol
 

@@ -19,6 +19,7 @@ from gpupca.engine.progress import Progress
 from gpupca.errors import PrecisionError
 from gpupca.model import Model, rules
 from gpupca.solvers.plan import Layout, Machine, Needs, cut_to_fit, reading_seconds
+from gpupca.sources import foreign
 from gpupca.sources.array import ArraySource
 from gpupca.sources.base import COLUMNS, ROWS, Cut, Source
 from gpupca.sources.dtypes import F32, F64, is_narrow, result_dtype
@@ -97,70 +98,80 @@ class Pass:
             raise refusal(peak, memory, options)
         return cut, peak
 
-    def run(self, out: Sink, progress: Progress | None = None) -> None:
+    def run(self, out: Any, progress: Progress | None = None) -> None:
         def attempt(options: Options) -> None:
             cut = self.cut(options)[0]
             cut = progress.cut(self.source, cut) if progress else cut
             with self.backend.active(), np.errstate(all="ignore"):
-                self._checked(cut, out)
+                self._checked(cut, foreign.sink(out, self.backend), narrowest(out.dtype))
 
         if self.source.shape[0]:
             shrinking(attempt, self.options, lambda options: self.cut(options)[1])
 
-    def _checked(self, cut: Cut, out: Sink) -> None:
+    def _checked(self, cut: Cut, out: Sink, stored: np.dtype[Any]) -> None:
         """Non-finite results come from a bad value, or else from overflow."""
         for dtype in dict.fromkeys([self.arithmetic.dtype, F64]):
             try:
                 return (self._by_rows if cut.axis == ROWS else self._by_columns)(
-                    self.arithmetic._replace(dtype=dtype), cut, out
+                    self.arithmetic._replace(dtype=dtype), cut, out, stored
                 )
             except PrecisionError:
                 Reader(self.source, self.backend, replace(cut, tick=None)).refuse_bad_values(self.gaps)
-        raise ValueError("The values are too large: the results overflow float64. Are they in the units of the fit?")
+        raise overflow(stored)
 
-    def _by_rows(self, arithmetic: Arithmetic, cut: Cut, out: Sink) -> None:
-        kernel_on, drops = kernels_of(self.kind, self.model, arithmetic), self._drops()
-
-        def work(backend: Backend, feed: Feed) -> Feed:
-            kernel, total = kernel_on(backend), 0.0
-            for span, raw in feed:
-                piece = kernel(raw)
-                total += _witness(backend, raw, piece, drops)
-                yield span, piece
-            _require_finite(total)
-
+    def _by_rows(self, arithmetic: Arithmetic, cut: Cut, out: Sink, stored: np.dtype[Any]) -> None:
+        work = partial(_mapped, kernels_of(self.kind, self.model, arithmetic), self._drops(), stored)
         self.source.map(self.backend, cut, work, out)
 
-    def _by_columns(self, arithmetic: Arithmetic, cut: Cut, out: Sink) -> None:
+    def _by_columns(self, arithmetic: Arithmetic, cut: Cut, out: Sink, stored: np.dtype[Any]) -> None:
         model, n, drops = self.model, self.source.shape[0], self._drops()
 
         def work(backend: Backend, tiles: Tiles) -> tuple[Array, ...]:
             scores, total = backend.xp.zeros((n, model.n_components)), 0.0
             for _, columns, raw in tiles:
                 piece = Projection(model, backend, arithmetic, columns)(raw)
-                total += _witness(backend, raw, piece, drops)
+                total += _witness(backend, raw, piece, drops, F64)
                 scores += piece
             _require_finite(total)
             return (scores,)
 
         (scores,) = Reader(self.source, self.backend, cut).fold(work, add_each)
-        kernel_on = kernels_of(Whitening, model, arithmetic)
-        rows = Cut(ROWS, max(cut.size * n // self.width, 1))
-        ArraySource(scores).map(
-            self.backend, rows, lambda backend, feed: ((span, kernel_on(backend)(raw)) for span, raw in feed), out
-        )
+        whiten = partial(_mapped, kernels_of(Whitening, model, arithmetic), drops, stored)
+        ArraySource(scores).map(self.backend, Cut(ROWS, max(cut.size * n // self.width, 1)), whiten, out)
 
     def _drops(self) -> bool:
         """Whether a row with a gap gives a row of NaN."""
         return self.model.missing == "drop"
 
 
-def _witness(backend: Backend, raw: Array, piece: Array, drops: bool) -> Array:
-    """A number that is finite unless something is wrong. It stays on the device, so that the loop never waits."""
-    if not drops:
-        return (piece if is_sparse(raw) or piece.size <= 2 * raw.size or raw.dtype != piece.dtype else raw).sum()
+def narrowest(dtype: Any) -> np.dtype[Any]:
+    """The float type that limits results which are computed in float64 and stored as `dtype`."""
+    return np.dtype(f"f{min(np.dtype(dtype).itemsize, 8)}")
+
+
+def overflow(dtype: np.dtype[Any]) -> ValueError:
+    mend = "Are they in the units of the fit?" + " If so, give float64 data and output." * (dtype != F64)
+    return ValueError(f"The values are too large: the results overflow {dtype}. {mend}")
+
+
+def _mapped(
+    kernel_on: Callable[[Backend], Kernel], drops: bool, stored: np.dtype[Any], backend: Backend, feed: Feed
+) -> Feed:
+    kernel, total = kernel_on(backend), 0.0
+    for span, raw in feed:
+        piece = kernel(raw)
+        total += _witness(backend, raw, piece, drops, stored)
+        yield span, piece
+    _require_finite(total)
+
+
+def _witness(backend: Backend, raw: Array, piece: Array, drops: bool, stored: np.dtype[Any]) -> Array:
+    """A number that is finite if `stored` holds the piece. It stays on the device, so that the loop never waits."""
     xp = backend.xp
-    return xp.where(xp.isinf(raw.data if is_sparse(raw) else raw).any() | xp.isinf(piece).any(), np.inf, 0.0)
+    if drops:
+        spoilt = xp.isinf(raw.data if is_sparse(raw) else raw).any() | xp.isinf(piece.astype(stored, copy=False)).any()
+        return xp.where(spoilt, np.inf, 0.0)
+    return 0 * piece.max().astype(stored) + 0 * piece.min().astype(stored) if piece.size else 0.0
 
 
 def _require_finite(total: Array) -> None:

@@ -1,5 +1,6 @@
 """All that a fitted estimator offers, thin over the engine and the model."""
 
+import math
 from functools import lru_cache
 from typing import Any, ClassVar
 
@@ -138,7 +139,7 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
         if X is None:
             return control_limits(self.model_, level, corrected)
         model = diagnostics.for_squares(self.model_)
-        rows = self._named(X, model.feature_names)
+        rows = self._named(X, model.feature_names, model.spread)
         return empirical_limits(model, engine.in_order(diagnostics.Monitor, model, rows, self._running()), level)
 
     def get_covariance(self) -> Array:
@@ -187,25 +188,25 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
 
     def _transform(self, X: Any, out: Any) -> Any:
         model = self.model_
-        return engine.transform(model, self._named(X, model.feature_names), self._running(), out)
+        return engine.transform(model, self._named(X, model.feature_names, model.spread, out), self._running(), out)
 
     def _diagnose(self, kind: type[Kernel], X: Any, out: Any = None) -> Any:
         model = diagnostics.for_squares(self.model_)
-        return apply(kind, model, self._named(X, model.feature_names), self._running(), out)
+        return apply(kind, model, self._named(X, model.feature_names, model.spread, out), self._running(), out)
 
-    def _named(self, X: Any, names: tuple[str, ...] | None) -> Any:
+    def _named(self, X: Any, names: tuple[str, ...] | None, spread: Array = None, out: Any = None) -> Any:
         """X, after scikit-learn's warnings and errors about names. The engine checks those of files and streams."""
         if names is None and type(X) is np.ndarray:
             return X
-        source = open_frame(X) if library_of(X) else None
+        source = open_frame(X, spread) if library_of(X) else None
         if source.feature_names != names if source else names is not None and _is_bare(X):
             import pandas
 
             header = pandas.DataFrame(columns=source and source.feature_names)  # It knows fewer kinds of frame.
             validate_data(self, header, reset=False, skip_check_array=True, ensure_2d=False)
-        elif source and source.device is None and source.shape[0] * source.shape[1] <= FEW_VALUES:
+        elif source and source.device is None and out is None and math.prod(source.shape) <= FEW_VALUES:
             return source.block(ROWS, slice(0, source.shape[0]))  # The engine is quickest on a small array.
-        return source or X
+        return source if source and out is None else X  # `out` is compared with the frame's own memory.
 
     def _with_room(self) -> Model:
         """The model, if a d x d matrix fits in memory."""

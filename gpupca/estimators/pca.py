@@ -1,6 +1,6 @@
 """PCA and IncrementalPCA: their parameters, and the ways to fit them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from numbers import Integral
@@ -14,6 +14,7 @@ from sklearn.utils.metadata_routing import UNUSED
 
 from gpupca import backends, engine, model
 from gpupca.engine import Accumulator, Options, fitting
+from gpupca.engine.arrays import is_iterator
 from gpupca.estimators.base import FittedPCA
 from gpupca.estimators.fitted import Attribute, Fitted
 from gpupca.files import PathLike
@@ -242,7 +243,7 @@ class IncrementalPCA(PCA):
         return self
 
     def _fit_transform(self, X: Any, weights: Any) -> Any:
-        once = isinstance(X, Iterator)
+        once = is_iterator(X)
         rows = Accumulator(self._options(self.n_components), keeps_rows=once, merges=True).add(X, weights)
         fitted = Fitted(fitting.solve(rows), rows)
         scores = engine.transform(fitted.model, rows.source()[0] if once else X, rows.options)

@@ -10,6 +10,7 @@ from gpupca.backends.base import Array
 from gpupca.backends.cpu import CPU
 from gpupca.engine import Options
 from gpupca.engine.inputs import bare
+from gpupca.engine.passes import overflow
 from gpupca.errors import BadValue
 from gpupca.model import rules
 from gpupca.solvers.eigen import check_orthonormal
@@ -68,7 +69,10 @@ def with_gaps(source: Source, options: Options, weights: Array | None, pairwise:
     # The table's own rounding is that of the stored values, which centring has hidden from the solver.
     sizes = np.sqrt(axes**2 @ (np.hypot(mean, spread) / divisors) ** 2)
     live = latent**0.5 > rules.null_level(np, latent**0.5, sizes, source.dtype, len(table), len(mean))
-    score = (table @ axes.T).astype(result_dtype(source.dtype), copy=False)
+    with np.errstate(over="ignore"):
+        score = (table @ axes.T).astype(result_dtype(source.dtype), copy=False)
+    if np.isinf(score).any():
+        raise overflow(score.dtype)
     return Decomposition(axes, latent, live, score, mu, spread, divisors, freedom)
 
 

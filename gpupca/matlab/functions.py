@@ -10,7 +10,8 @@ from gpupca import engine
 from gpupca.backends.base import Array
 from gpupca.backends.cpu import CPU
 from gpupca.engine import Options
-from gpupca.engine.inputs import bare, host_floats, open_source
+from gpupca.engine.arrays import host_floats
+from gpupca.engine.inputs import bare, open_source
 from gpupca.errors import BadValue
 from gpupca.matlab.decomposition import Decomposition, eigenpairs, on_host, with_gaps, without_gaps
 from gpupca.model import rules

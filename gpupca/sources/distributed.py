@@ -14,6 +14,7 @@ import dask.array as da
 import numpy as np
 from dask.base import optimize
 from dask.delayed import Delayed
+from dask.task_spec import TaskRef
 from dask.utils import parse_bytes
 
 from gpupca import backends
@@ -56,7 +57,7 @@ class DaskSource(Source):
         self.shape, self.dtype = check_matrix(array.shape), array.dtype
         check_real(self.dtype)
         self._opener, self._card = _Opener(open_chunk, self.dtype), None
-        self._adopt(optimize(array)[0])
+        self._adopt(_optimized(array))
         (n, d), (down, across) = self.shape, array.numblocks
         self.grain = (1 if across == 1 else n, 1 if down == 1 else d)  # A cut across the chunks needs a shuffle.
         if self.shape[0]:  # What an array says of its chunks' kind is often just the default.
@@ -156,6 +157,14 @@ class DaskSource(Source):
             band = _Band(self._opener, backend.device, Cut(cut.axis, cut.size), span, self.shape[1 - cut.axis], own)
             graph[name, at], spans[name, at] = (partial(task, band), shared, chunk), span
         return graph, shared, spans
+
+
+def _optimized(array: Any) -> Any:
+    """Dask's optimiser drops a persisted array's futures, without which its chunks' keys would pass for data."""
+    given = (layer for layer in array.dask.layers.values() if layer.is_materialized())
+    futures = {key: task for layer in given for key, task in layer.items() if isinstance(task, TaskRef)}
+    (array,) = optimize(array)
+    return da.Array(futures | dict(array.dask), array.name, array.chunks, meta=array._meta)
 
 
 def _new_name(word: str) -> str:

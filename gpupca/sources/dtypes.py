@@ -16,6 +16,11 @@ def is_narrow(dtype: np.dtype[Any]) -> bool:
     return dtype.itemsize <= (2 if is_whole(dtype) else 4)
 
 
+def is_long(dtype: np.dtype[Any]) -> bool:
+    """Whether it has integers that float64 does not."""
+    return is_whole(dtype) and dtype.itemsize == 8
+
+
 def rounding(dtype: np.dtype[Any]) -> float:
     """The `eps` of the rule for null components."""
     return 2.0**-23 if is_narrow(dtype) and not is_whole(dtype) else 2.0**-52

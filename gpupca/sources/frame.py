@@ -13,7 +13,8 @@ from gpupca.backends.base import Array
 from gpupca.sources import foreign
 from gpupca.sources.array import DISK_RUN, ArraySource, check_matrix, contiguous_grain
 from gpupca.sources.base import Source
-from gpupca.sources.dtypes import F64, check_real, is_whole
+from gpupca.sources.dtypes import F64, check_real, is_long, is_whole
+from gpupca.sources.integers import check_digits, has_long
 
 FEW_VALUES = 2**15  # A frame this small is copied whole, which costs less than a look at each column.
 _FRAMES = (
@@ -29,19 +30,23 @@ _FRAMES = (
 class Column(NamedTuple):
     dtype: np.dtype[Any]
     read: Callable[[slice], Array]  # some rows, with NaN for each gap
+    exact: Callable[[], Array] | None = None  # its values, if they may be integers that float64 would round
 
 
 class FrameSource(Source):
     """Columns that are stored apart, and put side by side one block at a time."""
 
     def __init__(self, columns: Sequence[Column], rows: int) -> None:
-        self._columns, self.shape = columns, (rows, len(columns))
+        self.columns, self.shape = columns, (rows, len(columns))
         self.dtype = np.result_type(*{column.dtype for column in columns})
         # Each column of each block costs a call, as a seek would.
         self.grain = contiguous_grain(self.shape, False, DISK_RUN // self.dtype.itemsize)
 
     def read(self, rows: slice, columns: slice) -> Array:
-        return np.array([column.read(rows) for column in self._columns[columns]], self.dtype).T
+        return np.array([column.read(rows) for column in self.columns[columns]], self.dtype).T
+
+    def __getitem__(self, rows: slice) -> Array:
+        return self.read(slice(*rows.indices(self.shape[0])[:2]), slice(None))
 
 
 def library_of(data: Any) -> str | None:
@@ -52,7 +57,8 @@ def library_of(data: Any) -> str | None:
     return None
 
 
-def open_frame(frame: Any) -> Source:
+def open_frame(frame: Any, spread: Array | None = None) -> Source:
+    """`spread` is each column's deviation in the fit that these rows are new to."""
     if library_of(frame) == "pyarrow":
         import pandas
 
@@ -66,7 +72,17 @@ def open_frame(frame: Any) -> Source:
     else:
         source, labels = _from_polars(frame), frame.columns
     source.feature_names = _names(labels)
+    if isinstance(source, FrameSource) and source.dtype == F64:
+        for at, column in enumerate(source.columns):
+            if column.exact:
+                known = spread[at] if spread is not None and at < len(spread) else 0.0
+                check_digits(column.exact()[:, None], repr(labels[at]), known)
     return source
+
+
+def names_of(frame: Any) -> tuple[str, ...] | None:
+    """Of a frame, Dask's included."""
+    return _names(list(frame.column_names if library_of(frame) == "pyarrow" else frame.columns))
 
 
 def _names(labels: list[Any]) -> tuple[str, ...] | None:
@@ -85,9 +101,11 @@ def _from_pandas(frame: Any) -> Source:
     rows, width = check_matrix(frame.shape)
     head = frame if rows * width <= FEW_VALUES else frame.iloc[:1]
     values = head.to_numpy()
-    # Two views share memory only if one array holds every column.
-    if values.dtype.kind in "biuf" and (head is frame or np.may_share_memory(values, head.to_numpy())):
-        return ArraySource(values if head is frame else frame.to_numpy())
+    if values.dtype.kind in "biuf":
+        if head is frame and not has_long(values):
+            return ArraySource(values)
+        if np.may_share_memory(values, head.to_numpy()):  # Two views do only if one array holds every column.
+            return ArraySource(frame.to_numpy())
     return FrameSource([_pandas_column(series) for _, series in frame.items()], rows)
 
 
@@ -104,7 +122,8 @@ def _pandas_column(series: Any) -> Column:
     if not gaps and isinstance(values, (arrays.FloatingArray, arrays.IntegerArray, arrays.BooleanArray)):
         return _plain(values.to_numpy(stored))  # a view
     dtype, fill = F64 if gaps and is_whole(stored) else stored, {"na_value": np.nan} if gaps else {}
-    return Column(dtype, lambda rows: values[rows].to_numpy(dtype, **fill))
+    exact = (lambda: values.dropna().to_numpy(stored)) if is_long(stored) else None
+    return Column(dtype, lambda rows: values[rows].to_numpy(dtype, **fill), exact)
 
 
 def _from_cudf(frame: Any) -> Source:
@@ -112,6 +131,9 @@ def _from_cudf(frame: Any) -> Source:
         values = frame.to_cupy()
     except ValueError:  # It has nulls.
         values = frame.to_cupy(dtype=F64, na_value=np.nan)
+    rows = slice(None, None, len(values) // 1024 | 1)
+    if has_long(foreign.to_host(values[rows])):
+        open_frame(frame.iloc[rows].to_pandas(nullable=True))  # It refuses integers that have been rounded.
     return ArraySource(values, foreign.card(values))
 
 
@@ -128,10 +150,13 @@ def _polars_column(series: Any) -> Column:
         return _parsed(series.name, kind, np.fromiter(series.to_list(), object, len(series)))
     gaps = series.has_nulls()
     if kind.is_decimal() or "128" in str(kind) or (gaps and not kind.is_float()):
-        return Column(F64, lambda rows: _slice(series, rows).cast(polars.Float64).to_numpy())
+        long = kind != polars.Boolean and max(series.max() or 0, -(series.min() or 0)) > 2**53
+        exact = (lambda: np.array(series.to_list(), object)) if long else None
+        return Column(F64, lambda rows: _slice(series, rows).cast(polars.Float64).to_numpy(), exact)
     if series.n_chunks() == 1 and not gaps and kind != polars.Boolean:
         return _plain(series.to_numpy())
-    return Column(series.head(0).to_numpy().dtype, lambda rows: _slice(series, rows).to_numpy())
+    dtype = series.head(0).to_numpy().dtype
+    return Column(dtype, lambda rows: _slice(series, rows).to_numpy(), series.to_numpy if is_long(dtype) else None)
 
 
 def _slice(series: Any, rows: slice) -> Any:
@@ -139,19 +164,20 @@ def _slice(series: Any, rows: slice) -> Any:
 
 
 def _plain(values: Array) -> Column:
-    return Column(values.dtype, values.__getitem__)
+    return Column(values.dtype, values.__getitem__, values.view if is_long(values.dtype) else None)
 
 
 def _parsed(name: Any, kind: Any, objects: Array) -> Column:
     """Numbers that are stored as objects, text or categories."""
     try:
-        return _plain(objects.astype(F64))
+        numbers = objects.astype(F64)
     except (TypeError, ValueError) as error:
         row, _ = first_non_number(objects[:, None])
         raise ValueError(
             f"Column {name!r} holds {kind}, not numbers: row {row} is {objects[row]!r:.60}. Drop the column, "
             "make it the index, or encode it as numbers."
         ) from error
+    return Column(F64, numbers.__getitem__, objects.view if has_long(numbers) else None)
 
 
 def first_non_number(objects: Array) -> tuple[int, ...]:

@@ -7,13 +7,33 @@ from gpupca.backends.base import Array
 EXACT = 2.0**53
 
 
-def at_risk(values: Array) -> list[int]:
+def at_risk(values: Array, spread: float = 0.0) -> list[int]:
     """The columns of a float64 host block where such rounding could reach 1e-12 of the deviation."""
     if not max(np.fmax.reduce(values, None, initial=0), -np.fmin.reduce(values, None, initial=0)) >= EXACT:
         return []
     sizes = np.fmax.reduce(abs(values))
     large = np.flatnonzero((sizes >= EXACT) & (sizes <= 2.0**64))
-    return large[np.nanstd(values[:, large], axis=0) < 1e-4 * sizes[large]].tolist()
+    return large[np.nanstd(values[:, large], axis=0).clip(spread) < 1e-4 * sizes[large]].tolist()
+
+
+def has_long(floats: Array) -> bool:
+    """Whether some of these may be integers that were rounded."""
+    return floats.dtype == np.float64 and bool((abs(floats) >= EXACT).any())
+
+
+def check_digits(values: Array, name: str | None = None, spread: float = 0.0) -> None:
+    """Refuse integers that are at risk, and that float64 would change.
+
+    `values`, (..., rows, columns), may be masked, or be objects. `spread` is their deviation in a fit, if one is known.
+    """
+    for *member, at in np.ndindex(*values.shape[:-2], values.shape[-1]):
+        column = np.ma.compressed(values[(*member, slice(None), at)])
+        if column.dtype == object:
+            column = np.array([int(value) for value in column if str(value).strip(" +-").isdecimal()], object)
+        if at_risk(column[:: len(column) // 1024 | 1, None].astype(np.float64), spread):
+            changed = next((value for value in map(int, column) if value != float(value)), None)
+            if changed:
+                raise ValueError(rounding_refusal(f"Column {name or at}", changed))
 
 
 def rounding_refusal(where: str, value: int) -> str:

@@ -81,7 +81,7 @@ def test_tensors_give_tensors():
     tensor = torch.from_numpy(X.astype("f4")).requires_grad_()
     pca, expected = BatchedPCA(2), BatchedPCA(2).fit(X.astype("f4"))
     scores = pca.fit_transform(tensor, sample_weight=torch.ones(6, 20, dtype=bool))
-    np.testing.assert_allclose(scores.numpy(), expected.transform(X.astype("f4")), atol=1e-6)
+    np.testing.assert_allclose(scores.detach().numpy(), expected.transform(X.astype("f4")), atol=1e-6)
     np.testing.assert_allclose(pca.components_.numpy(), expected.components_, atol=1e-6)
     assert all(isinstance(each, torch.Tensor) for each in pca.transform(list(tensor)))
 
@@ -165,7 +165,7 @@ def spoilt(at, weight):
         (X, 6, None, "n_components=6 must be between 1 and"),
         (X, 10**9, np.ones(20), "must be between 1 and"),
         (X + 0j, None, None, "Complex data"),
-        (np.ma.masked_greater(X, 1), None, None, "sample_weight=~X.mask.any"),
+        (np.ma.masked_greater(X, 1), None, None, "Member 0: Input contains NaN"),
         ([X[0], X[1, :, :4]], None, None, r"Member 1 has shape \(20, 4\)"),
         ([X[0], X[1, :2]], 3, None, "Member 1: n_components=3"),
         ([X[0], X[1, :0]], None, None, "Member 1: The input has 0 sample"),

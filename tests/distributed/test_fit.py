@@ -11,7 +11,9 @@ from itertools import product
 
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 import scipy.sparse as sp
@@ -136,7 +138,7 @@ def test_a_nan_is_placed_in_the_whole_array(client, X, solver):
         (da.ones((4, 3), dtype=complex), "Complex"),
         (da.from_array(TALL, 600).map_blocks(np.negative, dtype=np.float32), "chunk of it holds float64"),
         (da.from_array(TALL, 600).map_blocks(lambda chunk: chunk[1:]), r"shape \(599, 12\), but the array says"),
-        (da.ma.masked_greater(da.from_array(TALL, 600), 100), "masked"),
+        (da.ma.masked_greater(da.from_array(TALL, 600), 100), "NaN at row"),
     ],
 )
 def test_bad_arrays_are_refused(lazy, words):
@@ -279,3 +281,34 @@ def test_blas_is_limited_and_restored_whichever_thread_asks():
         assert first.submit(limited).result() == limited() == second.submit(limited).result() == {1}
         PCA(2).fit(da.from_array(TALL, 100)).transform(da.from_array(TALL, 100)).compute()
         assert counts() == before
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda X: da.from_array(X, (len(X) // 3, -1)).persist(),
+        lambda X: da.from_array(X, (len(X) // 3, X.shape[1] // 2)).persist(),
+        lambda X: da.from_array(X - 1, (len(X) // 3, -1)).persist() + 1,
+        lambda X: da.ma.masked_array(da.from_array(X, (len(X) // 3, -1))).persist(),
+        lambda X: pytest.importorskip("xarray").DataArray(da.from_array(X, (len(X) // 3, -1))).persist(),
+        lambda X: dd.from_pandas(pd.DataFrame(X), 3).persist(),
+    ],
+    ids=["rows", "grid", "derived", "masked", "xarray", "frame"],
+)
+@pytest.mark.parametrize("X", [TALL, WIDE[:, :60]], ids=["tall", "wide"])
+def test_a_persisted_array(client, form, X):
+    lazy = form(X)
+    pca = assert_as_one_machine(X, lazy)
+    scores = (X - X.mean(axis=0)) @ pca.components_.T
+    np.testing.assert_allclose(pca.transform(lazy), scores, atol=1e-9)
+    np.testing.assert_allclose(pca.transform(lazy, out=np.empty((len(X), 3))), scores, atol=1e-9)
+    np.testing.assert_allclose(IncrementalPCA(3).fit(lazy).components_, pca.components_, atol=1e-7)
+
+
+def test_a_gap_in_a_persisted_array(client):
+    holed = TALL.copy()
+    holed[700, 3] = np.nan
+    lazy = da.from_array(holed, (400, -1)).persist()
+    with pytest.raises(BadValue, match="NaN at row 700, column 3"):
+        PCA(3).fit(lazy)
+    assert_as_one_machine(holed, lazy, rows=np.arange(1200) != 700, missing="drop")

@@ -45,7 +45,7 @@ def test_a_bad_value_in_new_rows(device, form, value, missing):
         ([[1, 2], [3, 4], [5]], "row 2 has 1 values"),
         (np.array([[1, 2], [3, "x"]], object), "row 1, column 1"),
         ([["a", "b"], ["c", "d"]], "not numbers"),
-        (np.ma.masked_equal([[1, 2], [3, 4]], 3), r"masked at \[1, 0\]"),
+        (np.ma.masked_equal([[1, 2], [3, 4]], 3), "NaN at row 1, column 0"),
         ([X, X[:, :5]], "5 columns"),
     ],
 )
