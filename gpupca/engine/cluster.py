@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +29,9 @@ from gpupca.model import Model
 from gpupca.solvers.plan import Layout
 from gpupca.sources.base import COLUMNS, ROWS, Cut, Source
 from gpupca.sources.distributed import DaskSource, chunk_bytes
-from gpupca.sources.shards import stack
+from gpupca.sources.dtypes import F32, is_long, is_whole
+from gpupca.sources.integers import rounding_refusal
+from gpupca.sources.shards import check_conversion, stack
 from gpupca.sources.sparse import dense
 
 _LARGEST_WHOLE = 2**31  # bytes in a file that one task must read from end to end
@@ -158,7 +159,9 @@ def _describe(opener: "partial[Matrix]") -> _File:
     if isinstance(matrix, Source):
         grain = matrix.grain if matrix.on_disk else shape  # One that is loaded whole is best used at once.
         return _File(shape, matrix.dtype, matrix.nonzeros is not None, Layout.of(matrix).bytes, grain)
-    dtype = np.result_type(*(chunk.dtype for chunk in islice(matrix, 1)), np.float32)  # A later row may have a gap.
+    dtype = next((chunk.dtype for chunk in matrix), F32)
+    if not is_long(dtype):  # Those come only where floats would lose digits.
+        dtype = np.promote_types(dtype, F32)  # A later row may have a gap.
     if (size := math.prod(shape) * dtype.itemsize) > _LARGEST_WHOLE:
         raise ValueError(
             f"{path} can be read only from its start, so one worker would hold all {format_bytes(size)} of it. "
@@ -168,7 +171,12 @@ def _describe(opener: "partial[Matrix]") -> _File:
 
 
 def _read(rows: slice, columns: slice, dtype: np.dtype[Any], sparse: bool, matrix: Matrix) -> Array:
-    block = matrix.read(rows, columns) if isinstance(matrix, Source) else stack(list(matrix))
+    pieces = [matrix.read(rows, columns)] if isinstance(matrix, Source) else list(matrix)
+    for piece in pieces:
+        check_conversion("A file", piece, dtype)
+        if is_long(dtype) and not is_whole(piece.dtype):
+            raise ValueError(rounding_refusal("A file", int(pieces[0].max())))
+    block = stack(pieces)
     return (block if sparse else dense(block)).astype(dtype, copy=False)
 
 
