@@ -27,6 +27,7 @@ def open_data(data: Sequence[str], reading: Keywords) -> Scan:
     """Print what is read; and when the command ends, what a pass over it has found to leave out."""
     context = click.get_current_context()
     context.with_resource(warnings.catch_warnings(action="ignore", category=LeftOutWarning))
+    warnings.showwarning = lambda message, *_, **__: note(str(message))  # until that context ends
     found = scan(data, **reading)
     summary = found.summary()
     note(f"Reading {summary}")

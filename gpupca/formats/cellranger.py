@@ -10,7 +10,7 @@ from gpupca.formats.refusals import Unreadable, read_line
 from gpupca.formats.registry import opened
 from gpupca.formats.sparse import compressed
 from gpupca.formats.stamps import Stamp
-from gpupca.formats.stored import detached, loadable
+from gpupca.formats.stored import chunk_bytes, detached, loadable
 from gpupca.formats.table import ArrayTable, Request, Table, in_pieces
 
 KIND = "a Cell Ranger matrix"
@@ -30,7 +30,9 @@ def from_hdf5(path: Path, group: Any) -> Table:
     source = compressed(path, group["data"], group["indices"], group["indptr"], (cells, genes))
     names = in_pieces(path, loadable(path, group["features/id"]))(slice(None))
     barcodes = in_pieces(path, detached(group["barcodes"]))
-    return ArrayTable(path, READ_AS, source, source.shape, names, {"barcode": barcodes})
+    found = ArrayTable(path, READ_AS, source, source.shape, names, {"barcode": barcodes})
+    found.chunk_bytes = chunk_bytes(group)
+    return found
 
 
 def _first_column(folder: Path, stems: list[str], length: int) -> np.ndarray[Any, Any]:

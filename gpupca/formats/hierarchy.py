@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.formats.refusals import Shape, Unreadable, check_matrix, choose, listed
-from gpupca.formats.stored import check_filled, detached, loadable
+from gpupca.formats.stored import check_filled, chunk_bytes, detached, loadable
 from gpupca.formats.table import ROW_NAMES, ArrayTable, Span, Table, companions, decoded, in_pieces, tidy
 from gpupca.formats.views import Flattened, Transposed
 from gpupca.sources.array import ArraySource
@@ -16,7 +16,9 @@ from gpupca.sources.base import Source
 
 def table(path: Path, kind: str, root: Any, key: str | None) -> Table:
     if _is_dataset(root):
-        return ArrayTable(path, f"{kind} {root.dtype.name}", dense(path, root), root.shape)
+        found = ArrayTable(path, f"{kind} {root.dtype.name}", dense(path, root), root.shape)
+        found.chunk_bytes = chunk_bytes(root)
+        return found
     key = key and key.strip("/")
     nodes = dict(_matrices(root))
     annotated = "obs" in root and "var" in root
@@ -34,6 +36,7 @@ def table(path: Path, kind: str, root: Any, key: str | None) -> Table:
         names, labels = companions(path, vectors, shape)
     stored = f"{'sparse ' * (source.nonzeros is not None)}{source.dtype.name}"
     found = ArrayTable(path, f"{key} in {'AnnData' if annotated else kind}, {stored}", source, shape, names, labels)
+    found.chunk_bytes = chunk_bytes(node)
     if packing := [
         name for name in ("scale_factor", "add_offset", "_FillValue", "missing_value") if name in node.attrs
     ]:

@@ -1,45 +1,50 @@
-"""What a scan holds in memory: a few megabytes, or one file that its library loads whole."""
+"""How much of a scan's files is held in memory."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Sequence
 
-from gpupca.backends.base import Array
 from gpupca.formats.table import ArrayTable, Table
-from gpupca.formats.views import LITTLE, Matrix, chunks_of
-from gpupca.sources.array import ArraySource
+from gpupca.formats.views import stored_bytes
 from gpupca.sources.base import ROWS, Source
-from gpupca.sources.shards import Shards, stack
+from gpupca.sources.sparse import SparseSource
 from gpupca.sources.spool import Spool
 
-HELD_VALUES = 2**18  # over all the files
-UNPACKED_BYTES = 2**26  # A compressed matrix of up to this size is worth the random access that unpacking gives.
+HELD_BYTES = 2**21  # of all the shards that are loaded whole
+SPARSE_BYTES = 2**26  # Up to this size, a sparse matrix on disk is worth loading for an iteration's many passes.
 
 
-class Holder:
-    """It moves the rest to one temporary file."""
+class Shelf:
+    """Shards that their library loads whole go to one temporary file, so that one is in memory at a time."""
 
-    def __init__(self, several: bool) -> None:
-        self.several = several
+    def __init__(self) -> None:
         self.held = 0
         self.spool: Spool | None = None
 
     def take(self, table: Table) -> None:
-        if not isinstance(table, ArrayTable):
+        if not isinstance(table, ArrayTable) or not isinstance(table.values, Source) or table.values.on_disk:
             return
-        values, size = table.values, table.count() * table.width
-        if isinstance(values, Source):
-            if values.on_disk or not self.several:
-                return
-            size = size if values.nonzeros is None else values.nonzeros
-        elif size * next(chunks_of(values, 1)).itemsize > UNPACKED_BYTES:
-            return
-        if self.held + size <= HELD_VALUES:
-            self.held += size
-            table.values = values if isinstance(values, Source) else ArraySource(stack(list(values)))
-        else:
+        self.held += stored_bytes(table.values)
+        if self.held > HELD_BYTES:
             self.spool = self.spool or Spool()
-            table.values = Shards([self.spool.keep(piece) for piece in table.stamp.each(_pieces(values))])
+            table.values = self.spool.keep(table.values.block(ROWS, slice(0, table.count())))
 
 
-def _pieces(values: Matrix) -> Iterable[Array]:
-    """What is in memory already can go in one piece."""
-    return [values.block(ROWS, slice(0, values.shape[0]))] if isinstance(values, Source) else chunks_of(values, LITTLE)
+def suit_budget(tables: Sequence[Table], memory: float) -> None:
+    """Warn of what cannot be read within it, and load sparse matrices that take little of it."""
+    largest = max(tables, key=lambda table: table.chunk_bytes)
+    if largest.chunk_bytes > memory:
+        warnings.warn(
+            f"{largest.path} can be read only {largest.chunk_bytes / 1e6:,.1f} MB at a time, which is more than the "
+            f"{memory / 1e6:,.1f} MB allowed. To stay within that, save it as HDF5 or Zarr in smaller chunks.",
+            stacklevel=2,
+        )
+    sparse = [
+        (table, values)
+        for table in tables
+        if isinstance(table, ArrayTable) and isinstance(values := table.values, Source)
+        if values.on_disk and values.nonzeros is not None
+    ]
+    if sum(stored_bytes(values) for _, values in sparse) <= min(SPARSE_BYTES, memory / 16):
+        for table, values in sparse:
+            with table.stamp.checking():
+                table.values = SparseSource(values.block(ROWS, slice(0, table.count())))

@@ -11,6 +11,7 @@ from gpupca.errors import require
 from gpupca.formats import hierarchy
 from gpupca.formats.refusals import Shape, Unreadable, check_claim, check_matrix, choose
 from gpupca.formats.sparse import compressed, held
+from gpupca.formats.stored import chunk_bytes
 from gpupca.formats.table import ArrayTable, Request, Table, tidy
 from gpupca.formats.views import Transposed
 from gpupca.sources.array import ArraySource
@@ -25,12 +26,16 @@ def read(path: Path, request: Request) -> Table:
         if file.read(20).startswith((b"Octave-1", b"# Created by Octave")):
             raise Unreadable(f"{path} is in Octave's own format. Save it again in Octave with: save -v7")
         modern = scipy.io.matlab.matfile_version(file)[0] == 2
+    chunk = 0
     if modern:
         with require("h5py", "io").File(path, "r") as root:
             key, shape, source = _from_hdf5(path, root, request.key)
+            chunk = chunk_bytes(root[key])
     else:
         key, shape, source = _from_scipy(path, request.key)
-    return ArrayTable(path, f"{key} in a MATLAB file, {source.dtype.name}", source, shape)
+    found = ArrayTable(path, f"{key} in a MATLAB file, {source.dtype.name}", source, shape)
+    found.chunk_bytes = max(found.chunk_bytes, chunk)
+    return found
 
 
 def _from_scipy(path: Path, key: str | None) -> tuple[str, Shape, Source]:

@@ -15,8 +15,8 @@ from gpupca.formats.refusals import Unreadable, listed, reading
 from gpupca.formats.table import LABEL_ROWS, ROW_NAMES, Labels, Request, Table, is_identifier, tidy
 from gpupca.formats.views import CHUNK_CELLS, Chunks, Matrix, Positions, chunk_cells, pick, spill
 from gpupca.sources.base import ROWS, Cut
-from gpupca.sources.integers import at_risk
-from gpupca.sources.shards import check_conversion, check_exact
+from gpupca.sources.integers import at_risk, check_digits
+from gpupca.sources.shards import check_conversion
 
 KIND = "Parquet"
 OPEN_BYTES, COLUMN_BYTES = 2**26, 3 * 2**20  # what may be open at once, and the most that one column holds open
@@ -114,8 +114,9 @@ class Columns(ParquetTable):
             del parts
 
     def _joined(self, bands: list[Array]) -> Array:
-        for band in bands:
-            check_conversion(str(self.path), band, np.result_type(*bands))
+        with reading(self.path, KIND):
+            for band in bands:
+                check_conversion(band, np.result_type(*bands))
         return np.hstack(bands)
 
     def _blocks(self, fields: list[str], kind: Any, cells: int, groups: Any = None) -> Iterator[Array]:
@@ -178,7 +179,8 @@ class Embeddings(ParquetTable):
 
 
 def _check_exact(path: Path, name: str, column: Any) -> None:
-    check_exact(f"Column {name!r} of {path}", (int(value) for value in column.drop_null().to_pylist()))
+    integers = np.array([int(value) for value in column.drop_null().to_pylist()], object)
+    check_digits(integers[:, None], f"{name!r} of {path}")
 
 
 def _is_list(kind: Any) -> bool:

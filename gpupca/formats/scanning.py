@@ -12,7 +12,7 @@ import numpy as np
 from gpupca.files import PathLike
 from gpupca.formats import registry
 from gpupca.formats.finding import Search
-from gpupca.formats.holding import Holder
+from gpupca.formats.holding import Shelf, suit_budget
 from gpupca.formats.refusals import Shape, Unreadable, listed, warn_left_out
 from gpupca.formats.selection import Selection, select
 from gpupca.formats.table import LABEL_ROWS, ArrayTable, Labels, Request
@@ -112,6 +112,9 @@ class Scan:
                     f"but {first.table.path} has {first.width:,}."
                 )
 
+    def suit_budget(self, memory: float) -> None:
+        suit_budget([part.table for part in self.parts], memory)
+
     def check_unchanged(self) -> None:
         for part in self.parts:
             part.table.stamp.check()
@@ -198,11 +201,12 @@ def scan(
         keep_totals,
     )
     search, parts = Search(path_or_paths), []
-    holder = Holder(several=len(search.files) > 1)
+    shelf = Shelf()
     for path in search.files:
         part = select(registry.read(path, request), request)
         parts.append(_turned(part) if transpose else part)
-        holder.take(parts[-1].table)
+        if len(search.files) > 1:
+            shelf.take(parts[-1].table)
     found = Scan(parts, search.notes())
     for note in found.passed_over:
         warn_left_out(note)
@@ -240,5 +244,5 @@ def _turned(part: Selection) -> Selection:
         table.path, f"{table.kind}, transposed", Transposed(values), values.shape[::-1], row_names, beside
     )
     turned.notes, turned.left_out = table.notes, table.left_out
-    turned.stamp = table.stamp
+    turned.stamp, turned.chunk_bytes = table.stamp, table.chunk_bytes
     return select(turned, Request())

@@ -46,6 +46,14 @@ def _stored_bytes(dataset: Any) -> int:
     return min(dataset.id.get_storage_size(), 512 * blocks or dataset.nbytes)
 
 
+def chunk_bytes(node: Any) -> int:
+    """Of a dataset, or the largest in a sparse matrix's group. HDF5 reads part of a chunk that has no filter."""
+    if not hasattr(node, "shape"):
+        return max(chunk_bytes(node[name]) for name in ("data", "indices", "ir") if name in node)
+    packed = node.chunks and (not hasattr(node, "id") or node.id.get_create_plist().get_nfilters())
+    return math.prod(node.chunks) * node.dtype.itemsize if packed else 0
+
+
 def detached(dataset: Any) -> Any:
     """The dataset, readable after its file is closed. Zarr's already are."""
     return Stored(dataset) if hasattr(dataset, "file") else dataset

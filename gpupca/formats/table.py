@@ -14,7 +14,8 @@ import numpy as np
 
 from gpupca.formats.refusals import Shape, Unreadable, dimensions
 from gpupca.formats.stamps import Stamp
-from gpupca.formats.views import LITTLE, Matrix, Positions, chunks_of, pick
+from gpupca.formats.views import LITTLE, Matrix, Positions, chunks_of, pick, stored_bytes
+from gpupca.sources.base import Source
 from gpupca.sources.sparse import dense
 
 Labels: TypeAlias = dict[str, np.ndarray[Any, Any]]  # for some consecutive rows, by the label's name
@@ -58,6 +59,7 @@ class Table(ABC):
     extras: Sequence[str] = ()
     notes: Sequence[str] = ()
     left_out: Sequence[str] = ()  # notes on rows that are not read; a pass may find more
+    chunk_bytes = 0  # of the largest part that has to be unpacked whole
     image_shape: Shape | None = None  # of one row, in a flattened stack
 
     @abstractmethod
@@ -99,6 +101,8 @@ class ArrayTable(Table):
         self.path, self.kind, self.values = path, kind, values
         self.rows, self.width = shape[0], math.prod(shape[1:])
         self.names = None if names is None else [tidy(name) for name in names]
+        if isinstance(values, Source) and not values.on_disk:
+            self.chunk_bytes = stored_bytes(values)
         self.beside = beside or {}
         self.extras = list(self.beside)
         if len(shape) > 2:

@@ -109,6 +109,11 @@ class Flattened(Source):
         return block[:, columns.start - first * self.line : columns.stop - first * self.line]
 
 
+def stored_bytes(source: Source) -> int:
+    itemsize = source.dtype.itemsize
+    return math.prod(source.shape) * itemsize if source.nonzeros is None else source.nonzeros * (itemsize + 4)
+
+
 def chunks_of(matrix: Matrix, spare: float = 0) -> Iterator[Array]:
     """The rows of either kind of matrix, in order."""
     if isinstance(matrix, Stream):

@@ -25,11 +25,10 @@ X = np.random.default_rng(0).poisson(1, (30, 12)) * 1.5
 GENES, CELLS = [f"g{j}" for j in range(12)], [f"c{i}" for i in range(30)]
 
 
-@pytest.fixture(params=["small", "as if middling", "as if large"])
+@pytest.fixture(params=["small", "as if large"])
 def folder(request, tmp_path, monkeypatch):
     if request.param != "small":
-        monkeypatch.setattr(holding, "HELD_VALUES", 0)
-        monkeypatch.setattr(holding, "UNPACKED_BYTES", 0 if request.param == "as if large" else 2**20)
+        monkeypatch.setattr(holding, "HELD_BYTES", 0)
         monkeypatch.setattr(stored_csr, "RUN", 20)
         for module in (parquet, scanning, views):
             monkeypatch.setattr(module, "CHUNK_CELLS", 50)

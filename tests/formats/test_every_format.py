@@ -24,7 +24,7 @@ def saved(request, tmp_path, monkeypatch):
     """It saves a matrix, which is then read as a large one is."""
     for module in scanning, views:
         monkeypatch.setattr(module, "CHUNK_CELLS", 4_096)
-    monkeypatch.setattr(holding, "HELD_VALUES", 0)
+    monkeypatch.setattr(holding, "HELD_BYTES", 0)
     return lambda X, prefix="": save(tmp_path, request.param, X, prefix)
 
 
