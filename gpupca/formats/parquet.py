@@ -114,9 +114,8 @@ class Columns(ParquetTable):
             del parts
 
     def _joined(self, bands: list[Array]) -> Array:
-        with reading(self.path, KIND):
-            for band in bands:
-                check_conversion(band, np.result_type(*bands))
+        for band in bands:
+            check_conversion(str(self.path), band, np.result_type(*bands))
         return np.hstack(bands)
 
     def _blocks(self, fields: list[str], kind: Any, cells: int, groups: Any = None) -> Iterator[Array]:

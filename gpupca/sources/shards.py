@@ -12,7 +12,7 @@ from gpupca.backends.base import Array
 from gpupca.backends.cpu import CPU
 from gpupca.sources.base import ROWS, Source
 from gpupca.sources.dtypes import is_long
-from gpupca.sources.integers import at_risk, check_digits
+from gpupca.sources.integers import at_risk, rounding_refusal
 from gpupca.sources.sparse import dense, is_sparse
 
 
@@ -22,19 +22,20 @@ def stack(pieces: Sequence[Array]) -> Array:
         return pieces[0]
     dtype = np.result_type(*{piece.dtype for piece in pieces})
     for piece in pieces:
-        check_conversion(piece, dtype)
+        check_conversion("A chunk or shard", piece, dtype)
     if all(is_sparse(piece) for piece in pieces):
         library = "scipy.sparse" if isinstance(pieces[0].data, np.ndarray) else "cupyx.scipy.sparse"
         return sys.modules[library].vstack(pieces, format="csr")
     return np.concatenate([dense(piece) for piece in pieces])  # NumPy hands CuPy's arrays to CuPy.
 
 
-def check_conversion(block: Array, dtype: np.dtype[Any]) -> None:
+def check_conversion(where: str, block: Array, dtype: np.dtype[Any]) -> None:
     """Refuse a block of integers that would lose digits which matter, beside blocks that make it `dtype`."""
     if is_long(block.dtype) and not is_long(dtype):
         values = CPU.to_host(block.data[:, None] if is_sparse(block) else block)
         for column in at_risk(values.astype(np.float64)):
-            check_digits(values[:, [column]], None if is_sparse(block) else str(column))
+            if rounded := next((value for value in values[:, column].tolist() if value != float(value)), None):
+                raise ValueError(rounding_refusal(where, rounded))
 
 
 class Shards(Source):
@@ -71,6 +72,6 @@ class Shards(Source):
             if start >= rows.stop:
                 break
             piece = self.parts[index].read(slice(max(rows.start - start, 0), min(rows.stop, stop) - start), columns)
-            check_conversion(piece, self.dtype)
+            check_conversion(f"Shard {index}", piece, self.dtype)
             pieces.append(piece if self.nonzeros is not None else dense(piece))
         return stack(pieces)
