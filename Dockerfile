@@ -13,7 +13,7 @@ ARG CUDA=12
 RUN /opt/gpupca/bin/pip install "/src[cuda${CUDA}]"
 
 FROM python:3.12-slim AS base
-RUN useradd --uid 1000 --create-home gpupca && install -d -o gpupca /data
+RUN useradd --uid 1000 --create-home gpupca && install -d -o gpupca /data && install -d -m 1777 /tmp/cupy
 # Caches go in /tmp, so that `docker run --user` works with any id.
 ENV PATH=/opt/gpupca/bin:$PATH CUPY_CACHE_DIR=/tmp/cupy MPLCONFIGDIR=/tmp/matplotlib
 USER 1000
@@ -25,5 +25,5 @@ FROM base AS cpu
 COPY --from=build /opt/gpupca /opt/gpupca
 
 FROM base AS cuda
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY --from=build-cuda /opt/gpupca /opt/gpupca

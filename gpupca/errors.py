@@ -42,3 +42,7 @@ class BudgetError(MemoryError):
 
 class SlowConvergence(PrecisionError):
     """The iteration ran out of passes or of room, which finer arithmetic would not mend."""
+
+
+class TooManyComponents(SlowConvergence):
+    """A variance fraction needs more components than the iteration can find."""

@@ -1,4 +1,7 @@
-"""gpupca and its peers. Each is given a Case and returns the call to time, which gives variances and axes."""
+"""gpupca and its peers. Each is given a Case and returns the call to time, which gives variances and axes.
+
+Where `transform` is timed, the call gives scores and axes.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,11 +16,12 @@ class Case(NamedTuple):
     X: Any
     k: int
     tiny: bool
+    scores: bool
 
     def shared(self):
         """X for another library. Only a real CuPy array can be passed on, so tiny mode passes a host copy."""
-        if isinstance(self.X, np.ndarray):
-            pytest.skip("host data is compared with CuPy only")
+        if isinstance(self.X, np.ndarray) or hasattr(self.X, "nnz") or self.scores:
+            pytest.skip("host data, sparse data and transform are compared with CuPy only")
         return self.X.get() if self.tiny else self.X
 
     def matrix(self):
@@ -32,34 +36,59 @@ def _pairs(model):
 
 def ours(case):
     estimator = gpupca.BatchedPCA if case.X.ndim > 2 else gpupca.PCA
-    memory = "2GB" if isinstance(case.X, np.ndarray) else None
-    return lambda: _pairs(estimator(case.k, device="cuda", memory=memory).fit(case.X))
+    tall_on_host = isinstance(case.X, np.ndarray) and case.X.shape[1] < 1000  # That one is to be out of core.
+    model = estimator(case.k, device="cuda", memory="2GB" if tall_on_host else None)
+    if case.scores:
+        model.fit(case.X)
+        return lambda: (model.transform(case.X), model.components_)
+    return lambda: _pairs(model.fit(case.X))
 
 
-def _recipe(eigh, X, k):
+def _recipe(eigh, X, k, is_copy=False):
     """Centre, multiply on the shorter side, and take every eigenpair. The k largest are returned, rising."""
-    n, d = X.shape[-2:]
-    X = X - X.mean(-2)[..., None, :]
+    (n, d), mean = X.shape[-2:], X.mean(-2)[..., None, :]
+    if is_copy:
+        X -= mean
+    else:
+        X = X - mean
     values, vectors = eigh(X.mT @ X if n >= d else X @ X.mT)
     values, rows = values[..., -k:], vectors[..., -k:].mT
     return values / (n - 1), rows if n >= d else rows @ X / values[..., None] ** 0.5
 
 
+def _sparse_recipe(xp, X, k):
+    """The covariance from dense blocks, less the mean's part."""
+    from cupyx.cusparse import sparseToDense
+
+    (n, d), products, sums = X.shape, 0, 0
+    for start in range(0, n, 2**15):
+        block = sparseToDense(X[start : start + 2**15])
+        products, sums = products + block.T @ block, sums + xp.ones(len(block), dtype=X.dtype) @ block
+    values, vectors = xp.linalg.eigh(products - sums[:, None] * (sums / n))
+    return values[d - k :] / (n - 1), vectors[:, d - k :].T
+
+
 def plain_cupy(case):
     def fit():
         X = case.X
+        if hasattr(X, "nnz"):
+            return _sparse_recipe(case.xp, X, case.k)
         if isinstance(X, np.ndarray):
             X = case.xp.empty(X.shape, dtype=X.dtype)
             X.set(case.X)  # unlike asarray, this does not first pin a copy of the whole
-        return _recipe(case.xp.linalg.eigh, X.astype(np.float32, copy=False), case.k)
+        X = X.astype(np.float32, copy=False)
+        return _recipe(case.xp.linalg.eigh, X, case.k, X is not case.X)
 
-    return fit
+    if not case.scores:
+        return fit
+    axes, mean = fit()[1].copy(), case.X.mean(axis=0)
+    return lambda: (case.X @ axes.T - mean @ axes.T, axes)
 
 
 def plain_torch(case):
     torch = pytest.importorskip("torch", reason="not installed")
     X = torch.from_dlpack(case.shared())
-    return lambda: _recipe(torch.linalg.eigh, X.float(), case.k)
+    return lambda: _recipe(torch.linalg.eigh, X.float(), case.k, X.dtype != torch.float32)
 
 
 def plain_jax(case):

@@ -65,9 +65,11 @@ def problem(request, xp):
     room = xp.cuda.runtime.memGetInfo()[0]
     if workload.on_host and hasattr(os, "sysconf"):
         room = min(room, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    workload = workload.tiny() if TINY else workload.within(0.4 * room)
+    share = 0.16 if workload.dtype == "int8" else 0.4  # It leaves room for the peers' float32 copy.
+    workload = workload.tiny() if TINY else workload.within(share * room)
     X = workloads.make(xp, workload)
-    return request.param, workload, X, workloads.exact_pairs(xp, X)
+    exact = workloads.exact_pairs(xp, X)
+    return request.param, workload, workloads.as_csr(xp, X) if workload.filled < 1 else X, exact
 
 
 @pytest.mark.parametrize("contender", CONTENDERS)
@@ -79,14 +81,17 @@ def test_fit(xp, benchmark, problem, contender):
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
     try:
-        pairs, cold, warm = timed(xp, benchmark, CONTENDERS[contender](Case(xp, X, workload.k, TINY)))
+        pairs, cold, warm = timed(xp, benchmark, CONTENDERS[contender](Case(xp, X, workload.k, TINY, workload.scores)))
     except pytest.skip.Exception as reason:
         log(**row, status=f"skipped: {reason}")
         raise
     except Exception as error:
         log(**row, status=f"failed: {type(error).__name__}: {' '.join(str(error).split())[:120]}")
         raise
-    error, axis_error = workloads.errors(*(on_host(xp, array) for array in pairs), *exact)
+    variances, axes = (on_host(xp, array) for array in pairs)
+    if workload.scores:  # Those stand in the variances' place, and are judged by their own.
+        variances = variances.var(axis=0, ddof=1, dtype=np.float64)
+    error, axis_error = workloads.errors(variances, axes, *exact)
     log(**row, status="ok", cold=cold, warm=warm, error=error, axis_error=axis_error, work=workload.work)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 
 import numpy as np
 
@@ -19,6 +20,8 @@ class Workload:
     target: str
     limit: str  # the rate of the card that bounds it: "copy", "tf32" or "upload"
     dtype: str = "float32"
+    filled: float = 1.0  # below 1, it is given as a CSR matrix
+    scores: bool = False  # whether `transform` is timed, and not `fit`
 
     @property
     def on_host(self):
@@ -52,6 +55,9 @@ WORKLOADS = {
     "batch-wide": Workload((4096, 256, 384), (20, 10, 16), 3, "2x the best peer", "copy"),
     "large": Workload((100_000, 30_000), (900, 500), 50, "5x the best peer within tolerance", "copy"),
     "host": Workload((29_000_000, 256), (9000, 16), 32, "2x upload plus CuPy; 70% of upload", "upload"),
+    "large-host": Workload((100_000, 30_000), (900, 500), 50, "50% of upload", "upload"),
+    "sparse": Workload((1_000_000, 5000), (2000, 70), 100, "3x the best peer", "tf32", filled=0.07),
+    "transform": Workload((5_000_000, 768), (3000, 24), 128, "as fast as the best peer", "copy", scores=True),
 }
 
 
@@ -71,8 +77,22 @@ def make(xp, workload):
         piece = normal(count, rank) @ mixing + 0.1 * normal(count, d) + mean
         if workload.dtype == "int8":
             piece = xp.clip(xp.rint(piece / 4 + 1), 0, 2)
+        if workload.filled < 1:
+            piece = xp.maximum(piece - mean - NormalDist().inv_cdf(1 - workload.filled) * piece.std(axis=0), 0)
         rows[start : start + count] = piece.get() if workload.on_host else piece
     return X
+
+
+def as_csr(xp, X):
+    """A piece at a time, since the whole may have more values than 32 bits can count."""
+    from cupyx.scipy.sparse import csr_matrix
+
+    step = max(PIECE // X.shape[1], 1)
+    pieces = [X[start : start + step] for start in range(0, len(X), step)]
+    values = xp.concatenate([piece[piece != 0] for piece in pieces])
+    columns = xp.concatenate([xp.nonzero(piece)[1].astype(np.int32) for piece in pieces])
+    lengths = xp.concatenate([xp.zeros(1, dtype=np.int64), *((piece != 0).sum(axis=1) for piece in pieces)])
+    return csr_matrix((values, columns, lengths.cumsum().astype(np.int32)), shape=X.shape)
 
 
 def exact_pairs(xp, X):

@@ -2,10 +2,12 @@
 
 import os
 import re
+import warnings
+from functools import cache
 from numbers import Integral
 from typing import Any
 
-from gpupca.backends import cuda
+from gpupca.backends import cuda, jobs
 from gpupca.backends.base import Backend
 from gpupca.backends.cards import Cards
 from gpupca.backends.cpu import CPU
@@ -24,6 +26,10 @@ def device_name(device: Any) -> Any:
     return "cuda:" + ",".join(card[5:] for card in cards)
 
 
+def is_auto(device: str) -> bool:
+    return device == "auto" and (os.environ.get("GPUPCA_DEVICE") or "auto") == "auto"
+
+
 def choose(device: str, card: int | None, repays_transfer: bool) -> Backend:
     """The backend that `device` names, for data that is on `card`, or on the host if that is None."""
     name, setting = device_name(device), "device"
@@ -34,17 +40,31 @@ def choose(device: str, card: int | None, repays_transfer: bool) -> Backend:
     if not isinstance(name, str) or not _DEVICE.fullmatch(name):
         raise ValueError(f'{setting} must be "auto", "cpu", "cuda", "cuda:all" or cards like "cuda:1", not {name!r}.')
     try:
-        return _cards(name[5:], card) if ":" in name else cuda.open_device(card)
-    except DeviceError:
-        if name == "auto":
-            return CPU
-        raise
+        return _cards(name[5:], card) if ":" in name else _open(card)
+    except DeviceError as error:
+        if name != "auto" or card is not None:
+            raise
+        if not isinstance(error, cuda.NoCard):
+            warn_of_fallback(str(error))
+        return CPU
+
+
+@cache
+def warn_of_fallback(reason: str) -> None:
+    """Once for each reason."""
+    warnings.warn(f'gpupca is using the CPU, not the card. {reason} device="cpu" skips the card.', stacklevel=2)
+
+
+def _open(index: int | None) -> Backend:
+    card = cuda.open_device(index)
+    jobs.note_chosen(card)
+    return card
 
 
 def _cards(listed: str, card: int | None) -> Backend:
     """Data that is on one of them stays there: copies to the others would take longer than the work."""
     indices = [*range(cuda.count() or 1)] if listed == "all" else [*dict.fromkeys(map(int, listed.split(",")))]
-    cards: dict[int | None, Backend] = {index: cuda.open_device(index) for index in indices}
+    cards: dict[int | None, Backend] = {index: _open(index) for index in indices}
     return cards.get(card) or (Cards([*cards.values()]) if len(cards) > 1 else cards[indices[0]])
 
 

@@ -17,9 +17,9 @@ class Rung:
 
     name: str
     dtype: np.dtype[Any]  # of the blocks that are multiplied
-    # Random error in one entry of B.T @ B, as a share of the product of the two columns' norms,
-    # beyond the rounding of running sums, which the solver measures on the data itself.
-    error: float = 0.0
+    error: float = 0.0  # that the self-test showed in one entry of B.T @ B, as a share of its columns' norms
+    run: int = 0  # the most rows in one sum, where that matters: tensor cores truncate as they add
+    bits: int = 0  # significant bits that values must first be rounded to, if the dtype has more
 
 
 FLOAT32 = Rung("float32", np.dtype(np.float32))
@@ -37,6 +37,10 @@ class Speeds:
     memory: float  # bytes/s to shift one block of data that is on the device
     transfer: float  # bytes/s to bring host data to the device
     eigh: float  # order**3 per second, all pairs
+
+    @property
+    def has_fast_float64(self) -> bool:
+        return self.float64 > self.float32 / 4
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,14 @@ class Backend(Protocol):
 
     def squares(self, block: Array) -> Array:
         """Float64 column sums of squares of a dense block, rounded no more than a few dozen terms are."""
+
+    def round(self, block: Array, bits: int, seed: int) -> Array:
+        """Round a float32 block in place to `bits` significant bits, up or down at random so that there is no bias.
+
+        With x the values as they were and e their errors, it returns four float64 rows, each with an entry for every
+        column: the sum of x * x, the sum of x * e, the variance of that sum, and the sum of e * e.
+        Only a backend that offers a rung with `bits` is asked.
+        """
 
     def cross(self, block: Array, rung: Rung) -> Array:
         """A new, full `block.T @ block`, as float32 or float64, from a dense C- or Fortran-ordered block."""

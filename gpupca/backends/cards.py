@@ -29,10 +29,10 @@ class Cards:
         return min(card.free_memory() for card in self._cards)
 
     def rungs(self, dtype: np.dtype[Any]) -> tuple[Rung, ...]:
-        """Those that every card has, each with the largest error that it has shown."""
+        """Those that every card has, each as the card with the shortest runs, and then the largest error, has it."""
         offers = [{rung.name: rung for rung in card.rungs(dtype)} for card in self._cards]
         common = (name for name in offers[0] if all(name in offer for offer in offers))
-        return tuple(max((offer[name] for offer in offers), key=lambda rung: rung.error) for name in common)
+        return tuple(max((offer[name] for offer in offers), key=lambda r: (-r.run, r.error)) for name in common)
 
     def fold(self, blocks: Blocks, work: Work[T], merge: Callable[[T, T], T]) -> T:
         results = self._share(blocks, work, lambda card, part, work: moved(card.fold(part, work, merge), card.to_host))

@@ -86,6 +86,13 @@ class Cpu:
     def squares(self, block: Array) -> Array:
         return _by_runs(lambda runs: np.einsum("rij,rij->rj", runs, runs), block, _SHORT_RUN)
 
+    def round(self, block: Array, bits: int, seed: int) -> Array:
+        exact, step, patterns = block.astype(np.float64), 1 << (24 - bits), block.view(np.uint32)
+        patterns += np.random.default_rng(seed).integers(step, size=block.shape, dtype=np.uint32)
+        patterns &= ~np.uint32(step - 1)
+        errors = block - exact
+        return np.stack([terms.sum(axis=0) for terms in (exact**2, exact * errors, (exact * errors) ** 2, errors**2)])
+
     def cross(self, block: Array, rung: Rung) -> Array:
         rows, order = block.shape
         suits = order in (range(8, 225) if block.itemsize == 8 else range(24, 129))

@@ -44,12 +44,16 @@ class Workers(Cpu):
     It is built on one worker, which speaks for all, so the client needs no card.
     """
 
-    def __init__(self, device: str, card: int | None, stored: np.dtype[Any]) -> None:
+    def __init__(self, device: str, repays: bool, card: int | None, stored: np.dtype[Any]) -> None:
+        if backends.is_auto(device) and card is None and not (repays and _has_card_to_itself()):
+            device = "cpu"
         spare = _thread_memory() // 2  # The rest is for chunks.
         with task_backend(device, card) as own:
             self.device, self.name, self.block_bytes = device, f"dask ({own.name.partition(':')[0]})", own.block_bytes
             self.speeds = replace(own.speeds, transfer=_RECOMPUTE, eigh=CPU.speeds.eigh)
-            self._rungs, self._memory = own.rungs(stored), min(own.free_memory(), spare)
+            # Chunks that come from the host take longer to arrive than to multiply in full precision.
+            self._rungs = tuple(rung for rung in own.rungs(stored) if card is not None or not rung.bits)
+            self._memory = min(own.free_memory(), spare)
 
     def lanes(self) -> int:
         """A plan is for one task."""
@@ -63,6 +67,16 @@ class Workers(Cpu):
 
     def matmul(self, a: Array, b: Array) -> Array:
         return CPU.matmul(a, b)
+
+
+def _has_card_to_itself() -> bool:
+    """Otherwise every worker process on this host would open the same card, and plan for all of its memory."""
+    with suppress(KeyError, ValueError):  # This is no worker of a cluster.
+        distributed = sys.modules["distributed"]
+        host = distributed.get_worker().ip
+        workers = distributed.get_client().scheduler_info(n_workers=-1)["workers"].values()
+        return "dask_cuda" in sys.modules or sum(worker["host"] == host for worker in workers) == 1
+    return True
 
 
 def _thread_memory() -> int:

@@ -6,10 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpupca.backends import jobs
 from gpupca.backends.base import Array
 from gpupca.batched import fitting, mapping, model
 from gpupca.batched.inputs import Batch, open_batch
 from gpupca.batched.model import BatchModel, Members
+from gpupca.batched.planning import uploaded
 from gpupca.engine import Options
 from gpupca.files import PathLike
 from gpupca.model import Report, rules
@@ -125,7 +127,7 @@ class BatchedPCA:
 
         A row of no weight is left out, whatever it holds.
         """
-        return self._fit(open_batch(X), sample_weight)
+        return self._fit(open_batch(X), self._fit_options(), sample_weight)
 
     def transform(self, X: Any, out: Any = None) -> Any:
         """Each member's scores under its own model: (..., rows, k), or (..., rows, d) with ZCA; a list for a list.
@@ -136,9 +138,10 @@ class BatchedPCA:
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """`fit`, then `transform`. A row of no weight may hold NaN, and then so do its scores."""
-        batch = open_batch(X)
-        fit = self._fit(batch, sample_weight)._require_fit()
-        return mapping.transform(fit, batch, self._options(), weights=sample_weight)
+        with jobs.job(foreign.card(X) is not None):
+            batch, options = uploaded(open_batch(X), self._fit_options())
+            fit = self._fit(batch, options, sample_weight)._require_fit()
+            return mapping.transform(fit, batch, options, weights=sample_weight)
 
     def inverse_transform(self, X: Any, out: Any = None) -> Any:
         """Rows in the data's units, (..., rows, d), from scores. Whitening is undone."""
@@ -164,9 +167,12 @@ class BatchedPCA:
         del parameters["random_state"]
         return Options(solver=parameters.pop("svd_solver"), seed=seed, **parameters)
 
-    def _fit(self, batch: Batch, weights: Any) -> Self:
+    def _fit_options(self) -> Options:
         seed = 0 if self.random_state is None else int(np.random.default_rng(self.random_state).integers(2**32))
-        fit = fitting.fit(batch, self._options(seed), weights)
+        return self._options(seed)
+
+    def _fit(self, batch: Batch, options: Options, weights: Any) -> Self:
+        fit = fitting.fit(batch, options, weights)
         if batch.names:
             fit = replace(fit, parameters=fit.parameters | {"feature_names": batch.names})
         with batch.home.active():

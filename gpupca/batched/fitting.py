@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from gpupca import engine
+from gpupca.backends import jobs
 from gpupca.backends.base import FLOAT64, Array, Backend, Feed
 from gpupca.backends.cpu import CPU
 from gpupca.backends.stacks import stacks_on
@@ -16,13 +18,14 @@ from gpupca.batched import jacobi, ladder
 from gpupca.batched.chunk import Chunk
 from gpupca.batched.inputs import Batch, Group, Member, as_index, open_weights
 from gpupca.batched.model import ALONE, PRODUCTS, SVD, BatchModel, Members
-from gpupca.batched.planning import Plan, choose_backend, fit_seconds, make_plan, stored_bytes
+from gpupca.batched.planning import Plan, fit_seconds, fitting_backend, make_plan, stored_bytes
 from gpupca.engine import Options
-from gpupca.engine.ladder import shrinking
 from gpupca.engine.progress import Progress, progress_bar
 from gpupca.engine.request import Size, recipe_for, request_for
+from gpupca.engine.retries import on_card_or_cpu, shrinking
 from gpupca.errors import BadValue, PrecisionError
 from gpupca.model import Report
+from gpupca.sources import foreign
 from gpupca.sources.dtypes import result_dtype
 
 _ALONE_SECONDS = 4e-3  # A member whose products take longer repays a plan, and float32 or Krylov, of its own.
@@ -54,12 +57,16 @@ def _naming(index: tuple[int, ...]) -> Iterator[None]:
 
 
 def fit(batch: Batch, options: Options, weights: Any = None) -> BatchModel:
+    with jobs.job(foreign.card(batch.like) is not None):
+        return on_card_or_cpu("batch-fit", partial(_fit, batch, weights), options)
+
+
+def _fit(batch: Batch, weights: Any, options: Options) -> BatchModel:
     started, groups = perf_counter(), list(zip(batch.groups, open_weights(weights, batch), strict=True))
     if weights is None or isinstance(options.n_components, (int, np.integer)):  # Refuse before any work.
         rows = max(group.rows for group in batch.groups) if weights is None else max(batch.columns, 2)
         request_for(options, batch.dtype, Size(rows, rows, batch.columns))
-    seconds = sum(4 * len(group.members) * fit_seconds(CPU, group.rows, batch.columns) for group in batch.groups)
-    backend = choose_backend(batch, options, seconds)
+    backend = fitting_backend(batch, options)
     with progress_bar(options, "fit", stored_bytes(batch)) as progress:
         job = _Job(batch, replace(options, progress=False), backend, progress, weights is not None)
         for group, theirs in groups:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpupca.backends import jobs
 from gpupca.backends.base import Array, Backend, Feed
 from gpupca.backends.cpu import CPU
 from gpupca.backends.stacks import stacks_on
@@ -16,10 +17,10 @@ from gpupca.batched.outputs import like_input, opened
 from gpupca.batched.planning import Plan, choose_backend, make_plan, stored_bytes
 from gpupca.engine import Options, gradients
 from gpupca.engine.inputs import check_names
-from gpupca.engine.ladder import shrinking
 from gpupca.engine.passes import narrowest, overflow
 from gpupca.engine.planning import refusal
 from gpupca.engine.progress import Progress, progress_bar
+from gpupca.engine.retries import on_card_or_cpu, shrinking
 from gpupca.model import rules
 from gpupca.sources import foreign
 from gpupca.sources.base import ROWS, Cut
@@ -73,14 +74,31 @@ class Kernel:
 def transform(model: BatchModel, batch: Batch, options: Options, out: Any = None, weights: Any = None) -> Any:
     """Rows to which `weights` give none may hold NaN."""
     _, k, d = model.members.axes.shape
-    job = _Pass(Kernel.scores, (d, d if options.whiten == "zca" else k), model, batch, options)
-    check_names(batch.names, model.parameters.get("feature_names"))
-    return job.run(out, weights)
+    return _run(Kernel.scores, (d, d if options.whiten == "zca" else k), model, batch, options, out, weights)
 
 
 def inverse_transform(model: BatchModel, batch: Batch, options: Options, out: Any = None) -> Any:
     _, k, d = model.members.axes.shape
-    return _Pass(Kernel.rows, (d if options.whiten == "zca" else k, d), model, batch, options).run(out, None)
+    return _run(Kernel.rows, (d if options.whiten == "zca" else k, d), model, batch, options, out, None)
+
+
+def _run(
+    step: Callable[[Kernel, Array], Array],
+    widths: tuple[int, int],
+    model: BatchModel,
+    batch: Batch,
+    options: Options,
+    out: Any,
+    weights: Any,
+) -> Any:
+    def run(options: Options) -> Any:
+        job = _Pass(step, widths, model, batch, options)
+        if step is Kernel.scores:
+            check_names(batch.names, model.parameters.get("feature_names"))
+        return job.run(out, weights)
+
+    with jobs.job(foreign.card(batch.like) is not None):
+        return on_card_or_cpu("batch-transform", run, options)
 
 
 class _Pass:
@@ -100,7 +118,7 @@ class _Pass:
         self.dtype = model.dtype if result_dtype(batch.dtype) == F32 else F64
         self.gaps = model.missing == "drop" or (step is Kernel.scores and model.missing == "mean")
         flops = 2 * stored_bytes(batch) / batch.dtype.itemsize * (self.width + 64)
-        self.backend = choose_backend(batch, options, flops / CPU.speeds.float64)
+        self.backend = choose_backend("batch-transform", batch, options, flops / CPU.speeds.float64)
 
     def run(self, out: Any, weights: Any) -> Any:
         results, batch = self._results(out, weights), self.batch

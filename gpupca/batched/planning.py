@@ -1,9 +1,12 @@
 """The device, and how many members to take at a time within the memory budget."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpupca import backends
+from gpupca.backends import jobs
 from gpupca.backends.base import Backend, Blocks
+from gpupca.backends.cards import Cards
 from gpupca.backends.cpu import CPU
 from gpupca.batched.inputs import Batch, Group
 from gpupca.engine import Options
@@ -35,8 +38,35 @@ def stored_bytes(batch: Batch) -> int:
     return sum(len(group.members) * group.rows for group in batch.groups) * batch.columns * batch.dtype.itemsize
 
 
-def choose_backend(batch: Batch, options: Options, cpu_seconds: float) -> Backend:
-    return backends.choose(options.device, batch.card, repays_card(cpu_seconds, stored_bytes(batch)))
+def choose_backend(kind: jobs.Kind, batch: Batch, options: Options, cpu_seconds: float) -> Backend:
+    return backends.choose(options.device, batch.card, repays_card(kind, cpu_seconds, stored_bytes(batch)))
+
+
+def fitting_backend(batch: Batch, options: Options) -> Backend:
+    seconds = sum(4 * len(group.members) * fit_seconds(CPU, group.rows, batch.columns) for group in batch.groups)
+    return choose_backend("batch-fit", batch, options, seconds)
+
+
+def uploaded(batch: Batch, options: Options) -> tuple[Batch, Options]:
+    """For a job that reads it twice: the batch on the card that will fit it, if it takes at most half the budget."""
+    backend = fitting_backend(batch, options)
+    if backend is batch.home or backend is CPU or isinstance(backend, Cards):
+        return batch, options
+    if stored_bytes(batch) > budget(backend, options) / 2 or not batch.dtype.isnative or batch.dtype.itemsize > 8:
+        return batch, options
+
+    def upload(group: Group) -> Group:
+        stack = backend.xp.empty((len(group.members), group.rows, batch.columns), batch.dtype)
+        spans = Cut(ROWS, max(len(stack) // 16, 1)).spans(len(stack))
+        backend.map(Blocks(lambda span: group.read(span, slice(0, group.rows)), spans, 1), lambda _, feed: feed, stack)
+        return replace(group, read=lambda members, rows: stack[members, rows], copies=False)
+
+    try:
+        with backend.active():
+            groups = [upload(group) if group.rows else group for group in batch.groups]
+    except MemoryError:  # Another program has taken the room.
+        return batch, options
+    return replace(batch, groups=groups), replace(options, device=backend.name, memory_share=0.5)
 
 
 def fit_seconds(backend: Backend, n: int, d: int) -> float:

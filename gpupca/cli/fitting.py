@@ -2,12 +2,10 @@
 
 import contextlib
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
-import numpy as np
 
 from gpupca import datasets, engine
 from gpupca.cli import flags, showing
@@ -157,11 +155,7 @@ def _plan(found: Scan, options: engine.Options) -> str:
         return engine.plan(matrix, options)
     if not found.shape[0]:
         raise ValueError(f"{found.paths[0]} has no rows, so there is nothing to plan.")
-    outline = np.broadcast_to(np.zeros((), next(iter(matrix)).dtype), found.shape)  # It takes no memory.
-    if engine.Accumulator(replace(options, progress=False)).add(outline[:1]).keeps_rows:
-        return f"gather the rows, in memory or in a temporary file; then {engine.plan(ArraySource(outline), options)}"
-    solver = "covariance_eigh" if options.solver == "auto" else options.solver
-    return engine.plan(ArraySource(outline), replace(options, solver=solver))
+    return engine.plan_stream(found.shape, next(iter(matrix)).dtype, options)
 
 
 def _remark(model: Model, found: Scan) -> None:

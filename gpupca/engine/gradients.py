@@ -53,6 +53,8 @@ def _function() -> Any:
 class Torch:
     """As much of a backend, and of its stacks, as kernels use: in float64, and differentiable."""
 
+    name = "torch"
+
     def __init__(self, like: Any) -> None:
         self.torch = torch = sys.modules["torch"]
         self._device, self.matmul = like.device if like.is_cuda else "cpu", torch.matmul

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from gpupca import backends
+from gpupca.backends import jobs
 from gpupca.backends.base import Array
 from gpupca.backends.cpu import CPU
 from gpupca.engine import gradients
 from gpupca.engine.arrays import dask_numbers, is_dask, is_iterator, unlabelled
+from gpupca.engine.files import scanned
 from gpupca.engine.inputs import check_names, open_matrix
 from gpupca.engine.kernels import Kernel, Reconstruction, Scores
 from gpupca.engine.options import Options
@@ -42,18 +44,24 @@ def inverse_transform(model: Model, data: Any, options: Options, out: Any = None
     return apply(Reconstruction, model, data, options, out)
 
 
-def apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: Any = None) -> Any:
-    """The kernel's results as the kind of array that came in; or `out`, an array or a .npy path, once it holds them."""
+def apply(
+    kind: type[Kernel], model: Model, data: Any, options: Options, out: Any = None, opened: Source | None = None
+) -> Any:
+    """The kernel's results as the kind of array that came in; or `out`, an array or a .npy path, once it holds them.
+
+    `opened` is a source of the data's rows, if one is at hand.
+    """
     if out is None and (few := _at_once(kind, model, data, options)) is not None:
         return few
-    results = _apply(kind, model, unlabelled(data), options, out)
+    with jobs.job(foreign.card(data) is not None):
+        results = _apply(kind, model, scanned(unlabelled(data), options), options, out, opened)
     return gradients.attach(results, data, partial(gradients.of_kernel, kind, model))
 
 
-def _apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: Any) -> Any:
+def _apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: Any, opened: Source | None) -> Any:
     if out is None and is_dask(data):
         return _lazily(kind, model, dask_numbers(data), options)
-    matrix, width = _open(kind, model, data), kind.widths(model)[1]
+    matrix, width = opened or _open(kind, model, data), kind.widths(model)[1]
     if out is not None:
         _store(kind, model, _guarded(data, matrix, out), options, out)
         return out
@@ -75,7 +83,7 @@ def _apply(kind: type[Kernel], model: Model, data: Any, options: Options, out: A
 
 def in_order(kind: type[Kernel], model: Model, data: Any, options: Options, dtype: Any = None) -> Iterator[Array]:
     """The results as consecutive host pieces of modest size, for a writer that cannot seek."""
-    matrix, width, done = _open(kind, model, data), kind.widths(model)[1], 0
+    matrix, width, done = _open(kind, model, scanned(data, options)), kind.widths(model)[1], 0
     if (array := getattr(matrix, "array", None)) is not None and is_dask(array):
         from gpupca.engine import lazy
 
@@ -83,7 +91,7 @@ def in_order(kind: type[Kernel], model: Model, data: Any, options: Options, dtyp
         return
     most = max(int(min(AMPLE / 2, options.memory or AMPLE) / 4 / (8 * width)), 1)
     with progress_bar(options, "transform", None) as progress:
-        for chunk in chunks(matrix, model.feature_names if kind.takes_features else None):
+        for chunk in chunks(matrix, model.feature_names if kind.takes_features else None, (options.memory or 0) / 4):
             _check_columns(kind, model, chunk)
             if progress:
                 progress.expect(matrix, chunk)

@@ -12,10 +12,10 @@ import numpy as np
 from gpupca.backends.base import Array, Backend, Feed, Sink
 from gpupca.backends.cpu import CPU
 from gpupca.engine.kernels import Arithmetic, Kernel, Projection, Scores, Whitening
-from gpupca.engine.ladder import shrinking
 from gpupca.engine.options import Options
 from gpupca.engine.planning import budget, choose_backend, refusal
 from gpupca.engine.progress import Progress
+from gpupca.engine.retries import on_card_or_cpu, shrinking
 from gpupca.errors import PrecisionError
 from gpupca.model import Model, rules
 from gpupca.solvers.plan import Layout, Machine, Needs, cut_to_fit, reading_seconds
@@ -26,6 +26,7 @@ from gpupca.sources.dtypes import F32, F64, is_narrow, result_dtype
 from gpupca.sources.sparse import is_sparse
 from gpupca.views.reader import Reader, Tiles, add_each
 
+_LONGEST_FLOAT32_SUM = 2**13  # A sparse product adds a whole row in one sum, where repeated values round one way.
 _KEPT_KERNELS: WeakKeyDictionary[Model, dict[Any, Kernel]] = WeakKeyDictionary()
 
 
@@ -56,17 +57,28 @@ def _kernel_on(
     return store[key]
 
 
+def _longest_row(source: Source) -> float:
+    """Its number of non-zeros; or, where only the average is at hand, several times that."""
+    if source.shape[1] <= _LONGEST_FLOAT32_SUM:
+        return source.shape[1]
+    if (pointers := source.pointers(ROWS)) is not None:
+        return np.diff(pointers).max(initial=0)
+    return 8 * (source.nonzeros or 0) / max(source.shape[0], 1)
+
+
 class Pass:
     def __init__(self, kind: type[Kernel], model: Model, source: Source, options: Options) -> None:
         self.kind, self.model, self.source, self.options = kind, model, source, options
         self.layout = Layout.of(source)
         self.arithmetic = arithmetic_for(kind, model, source.dtype, source.nonzeros is not None)
+        if self.arithmetic.sparse and _longest_row(source) > _LONGEST_FLOAT32_SUM:
+            self.arithmetic = self.arithmetic._replace(dtype=F64)
         self.width = kind.widths(model)[1]
         flops = 2 * max(self.layout.values, source.shape[0] * self.width) * (model.n_components + 32)
         self.seconds = flops / CPU.speeds.float32 * (self.arithmetic.dtype.itemsize / 4)
         if source.nonzeros is not None:
             self.seconds *= CPU.speeds.float32 / CPU.speeds.sparse
-        self.backend = choose_backend(source, options, self.seconds)
+        self.backend = choose_backend("transform", source, options, self.seconds)
         self.gaps = model.missing == "drop" or (kind.takes_features and model.missing == "mean")
 
     def cut(self, options: Options) -> tuple[Cut, float]:
@@ -105,8 +117,13 @@ class Pass:
             with self.backend.active(), np.errstate(all="ignore"):
                 self._checked(cut, foreign.sink(out, self.backend), narrowest(out.dtype))
 
+        def attempts(options: Options) -> None:
+            if self.backend is not CPU:  # Chosen again, in case the card proves too full.
+                self.backend = choose_backend("transform", self.source, options, self.seconds)
+            shrinking(attempt, options, lambda options: self.cut(options)[1])
+
         if self.source.shape[0]:
-            shrinking(attempt, self.options, lambda options: self.cut(options)[1])
+            on_card_or_cpu("transform", attempts, self.options)
 
     def _checked(self, cut: Cut, out: Sink, stored: np.dtype[Any]) -> None:
         """Non-finite results come from a bad value, or else from overflow."""

@@ -15,6 +15,7 @@ from gpupca.solvers.spectrum import power_norms
 from gpupca.sources.dtypes import F64, is_narrow, rounding
 from gpupca.views.moments import Moments
 
+BYTES_PER_VALUE = 32  # of working memory, at most
 _MOST_FEATURES = 64
 _WORST_ERROR = 2.0**-45  # of float64 products and their eigenvalues, as a share of the trace
 
@@ -24,7 +25,7 @@ def fit_at_once(X: Array, options: Options) -> Model | None:
     if type(X) is not np.ndarray or X.ndim != 2 or X.dtype.kind not in "fiub" or options.solver != "auto":
         return None
     (n, d), started = X.shape, perf_counter()
-    most = min(2**17 if is_narrow(X.dtype) else 2**19, (options.memory or np.inf) / 32)
+    most = min(2**17 if is_narrow(X.dtype) else 2**19, (options.memory or np.inf) / BYTES_PER_VALUE)
     if not 0 < d < n or d > _MOST_FEATURES or X.size > most or X.itemsize > 8 or options.progress:
         return None
     if backends.choose(options.device, None, False) is not CPU:

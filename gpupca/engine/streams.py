@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from gpupca import backends
-from gpupca.backends.base import Array
+from gpupca.backends import jobs
+from gpupca.backends.base import Array, Backend
 from gpupca.backends.cpu import CPU
 from gpupca.engine.digest import Digest, absorb
+from gpupca.engine.files import scanned
 from gpupca.engine.inputs import open_matrix, open_source, row_weights
 from gpupca.engine.ladder import fit_source
 from gpupca.engine.options import Options
@@ -20,12 +22,14 @@ from gpupca.engine.request import recipe_for
 from gpupca.errors import BadValue
 from gpupca.model import Model
 from gpupca.solvers.plan import Layout
+from gpupca.sources import foreign
 from gpupca.sources.base import ROWS, Cut, Source, Stream, Window
 from gpupca.sources.shards import Shards, stack
 from gpupca.sources.spool import Spool
 from gpupca.views.reader import first_bad_value
 
 _BATCH_BYTES = 2**22
+_CARD_BATCH_BYTES = 2**26  # A card multiplies less in the time that it takes to launch the work.
 _MOST_PENDING = 4096
 
 
@@ -53,7 +57,7 @@ class Accumulator:
     features: int = 0
     names: tuple[str, ...] | None = None
     memory: float = 0
-    pending: tuple[tuple[Array, Array | None], ...] = ()  # each a host block and its weights
+    pending: tuple[tuple[Array, Array | None], ...] = ()  # each a block and its weights
     pending_rows: int = 0
     kept: tuple[tuple[Source, Array | None], ...] = ()
     kept_bytes: int = 0
@@ -62,10 +66,15 @@ class Accumulator:
     weighted: bool = False
     seconds: float = 0.0
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle opens on a machine with no card."""
+        pending = tuple((CPU.asarray(block), weights) for block, weights in self.pending)
+        return vars(replace(self, pending=pending, kept=_on_host(self.kept)))
+
     def add(self, data: Any, weights: Any = None) -> "Accumulator":
-        started, state, matrix = perf_counter(), self, open_matrix(data, self.names)
+        started, state, matrix = perf_counter(), self, open_matrix(scanned(data, self.options), self.names)
         weights = row_weights(weights, None if isinstance(matrix, Stream) else matrix.shape[0])
-        with progress_bar(self.options, "fit", None) as progress:
+        with jobs.job(foreign.card(data) is not None), progress_bar(self.options, "fit", None) as progress:
             for chunk in chunks(matrix, self.names, (self.memory or budget(CPU, self.options)) / 4):
                 done, n = state.rows - self.rows, chunk.shape[0]
                 if weights is not None and len(weights) < done + n:
@@ -101,11 +110,14 @@ class Accumulator:
     def source(self) -> tuple[Source, Array | None]:
         """All the rows and their weights, if there is no digest."""
         parts = (*self.kept, self._batch()) if self.pending else self.kept
+        if len({part.device for part, _ in parts}) > 1:
+            parts = _on_host(parts)
         source = Shards([part for part, _ in parts] or [open_source(np.zeros((0, self.features or 1)))])
         source.feature_names = self.names
         return source, _join_weights(parts)
 
-    def model(self) -> Model:
+    def model(self, rows: Source | None = None) -> Model:
+        """`rows` stands in for `source()`."""
         started, options = perf_counter(), self._inner_options()
         digest = self.digest and (absorb(self.digest, *self._batch(), options) if self.pending else self.digest)
         if digest:
@@ -113,7 +125,8 @@ class Accumulator:
                 model = digest.model(options, self.names)
         else:
             source, weights = self.source()
-            model = fit_source(source, replace(options, progress=self.options.progress and source.on_disk), weights)
+            options = replace(options, progress=self.options.progress and source.on_disk)
+            model = fit_source(rows or source, options, weights)
         return replace(model, report=replace(model.report, seconds=self.seconds + perf_counter() - started))
 
     def _meet(self, chunk: Source, names: Sequence[str] | None) -> "Accumulator":
@@ -121,7 +134,6 @@ class Accumulator:
         d, options, names = chunk.shape[1], self.options, None if names is None else tuple(names)
         if not self.features:
             recipe_for(options, chunk.dtype, d)
-            backends.choose(options.device, chunk.device, False)
             memory = budget(CPU, options)
             one_pass = options.solver in ("auto", "covariance_eigh", "full") and options.missing != "mean"
             keeps = self.keeps_rows or not one_pass or 256 * d**2 > memory or d > CPU.largest_order
@@ -138,19 +150,29 @@ class Accumulator:
             )
         return self
 
-    def _batch_rows(self, chunk: Source) -> int:
+    def _holder(self, chunk: Source) -> Backend:
+        """Rows on a card stay there, unless they are to be fitted on the CPU."""
+        backend = backends.choose(self.options.device, chunk.device, False)
+        return CPU if backend is CPU else backends.holding(chunk.device)
+
+    def _room(self, chunk: Source) -> float:
+        holder = self._holder(chunk)
+        return self.memory if holder is CPU else min(self.memory, budget(holder, self.options))
+
+    def batch_rows(self, chunk: Source) -> int:
         """Enough that the work on d x d matrices costs little beside the products."""
         row_bytes = Layout.of(chunk).bytes / chunk.shape[0] + 8
-        most = min(self.memory / 8, 2**28) / row_bytes
+        most = min(self._room(chunk) / 8, 2**28) / row_bytes
+        least = _BATCH_BYTES if self._holder(chunk) is CPU else _CARD_BATCH_BYTES
         if self.keeps_rows:
             return max(int(min(4 * _BATCH_BYTES / row_bytes, most)), 1)
-        return int(max(min(max(_BATCH_BYTES / row_bytes, 16 * self.features), most), self.features))
+        return int(max(min(max(least / row_bytes, 16 * self.features), most), self.features))
 
     def _add(self, chunk: Source, weights: Array | None) -> "Accumulator":
         n, state = chunk.shape[0], self
         if not n:
             return self
-        batch = self._batch_rows(chunk)
+        batch = self.batch_rows(chunk)
         try:
             if n >= batch and not self.keeps_rows:
                 digest = absorb(self.digest, chunk, weights, self._inner_options(), self.merges)
@@ -166,16 +188,19 @@ class Accumulator:
 
     def _hold(self, chunk: Source, weights: Array | None) -> "Accumulator":
         """A copy, since a generator may refill its array; checked now, while the call can still be undone."""
-        home, n = backends.holding(chunk.device), chunk.shape[0]
-        with home.active():
-            block = CPU.asarray(chunk.block(ROWS, slice(0, n)).copy())
-        if place := first_bad_value(CPU, block, self.options.missing != "raise"):
+        holder, n = self._holder(chunk), chunk.shape[0]
+        with backends.holding(chunk.device).active():
+            block = holder.asarray(chunk.block(ROWS, slice(0, n)).copy())
+            place = first_bad_value(holder, block, self.options.missing != "raise")
+        if place:
             raise BadValue(place[2], place[0], place[1])
         entry = (block, None if weights is None else weights.copy())
         return replace(self, rows=self.rows + n, pending=(*self.pending, entry), pending_rows=self.pending_rows + n)
 
     def _batch(self) -> tuple[Source, Array | None]:
-        return open_source(stack([block for block, _ in self.pending])), _join_weights(self.pending)
+        with (home := backends.holding(foreign.card(self.pending[0][0]))).active():
+            batch = stack([home.asarray(block) for block, _ in self.pending])
+        return open_source(batch), _join_weights(self.pending)
 
     def flushed(self) -> "Accumulator":
         """With nothing pending."""
@@ -185,12 +210,22 @@ class Accumulator:
         spool, held = self.spool, self.kept_bytes + Layout.of(source).bytes
         if held > self.memory / 4:
             spool = spool or Spool()
-            source = spool.keep(source.block(ROWS, slice(0, source.shape[0])))
+            source = spool.keep(_host_rows(source))
+        elif source.device is not None and held > self._room(source) / 4:
+            source = open_source(_host_rows(source))
         return replace(state, kept=(*self.kept, (source, weights)), kept_bytes=held, spool=spool)
 
     def _inner_options(self) -> Options:
         """Half the memory is for what this holds."""
         return replace(self.options, memory_share=0.5)
+
+
+def _host_rows(source: Source) -> Array:
+    return CPU.asarray(source.block(ROWS, slice(0, source.shape[0])))
+
+
+def _on_host(parts: tuple[tuple[Source, Array | None], ...]) -> tuple[tuple[Source, Array | None], ...]:
+    return tuple((part if part.device is None else open_source(_host_rows(part)), weights) for part, weights in parts)
 
 
 def _join_weights(parts: tuple[tuple[Any, Array | None], ...]) -> Array | None:

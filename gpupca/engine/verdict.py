@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpupca.backends.base import Array
+from gpupca.backends.base import FLOAT64, Array, Rung
 from gpupca.engine.axes import finish, orthonormalise
 from gpupca.engine.options import Options
 from gpupca.engine.request import Request, Size
 from gpupca.errors import PrecisionError
 from gpupca.model import Model, Report, rules
-from gpupca.solvers.rounding import LEAST_REST
+from gpupca.solvers.rounding import LEAST_REST, resolution
 from gpupca.solvers.spectrum import Spectrum
 from gpupca.sources.dtypes import F32, F64, result_dtype
 from gpupca.views.moments import Moments
@@ -29,11 +29,9 @@ class Answer(NamedTuple):
     error: float
 
 
-def judge(spectrum: Spectrum, moments: Moments, request: Request, find_axes: AxesFinder, coarse: bool) -> Answer:
-    """Raise PrecisionError unless every component is within the promise or surely null.
-
-    `coarse` says that the products were less than float64.
-    """
+def judge(spectrum: Spectrum, moments: Moments, request: Request, find_axes: AxesFinder, rung: Rung) -> Answer:
+    """Raise PrecisionError unless every component is within the promise or surely null."""
+    coarse = rung != FLOAT64
     tol, root = request.wanted.tol, moments.freedom**0.5
     deviations, errors = spectrum.values / root, spectrum.errors / root
     allowed, magnitude = rules.allowed_error(deviations, tol), moments.magnitude
@@ -47,7 +45,7 @@ def judge(spectrum: Spectrum, moments: Moments, request: Request, find_axes: Axe
 
     leaves_some = len(deviations) < request.rank
     if coarse:
-        _check_shares(spectrum, request.wanted.share, leaves_some)
+        _check_shares(spectrum, request.wanted.share, leaves_some, resolution(rung))
     level = null_level(magnitude.max())  # The most lenient level first: axes may cost a pass.
     require((errors <= allowed) | (deviations + errors <= level))
     found = int(np.count_nonzero(deviations > rules.FLOOR * deviations[:1]))
@@ -77,13 +75,13 @@ def judge(spectrum: Spectrum, moments: Moments, request: Request, find_axes: Axe
     return Answer(axes, padded, live, discarded, tail, request.size, error)
 
 
-def _check_shares(spectrum: Spectrum, share: float | None, leaves_some: bool) -> None:
-    """Float32 knows a share of the variance to about 1e-7, which must not decide k or be all that is left out."""
+def _check_shares(spectrum: Spectrum, share: float | None, leaves_some: bool, error: float) -> None:
+    """The error in a share of the variance must not decide k or be all that is left out."""
     held = np.cumsum(spectrum.values**2)
     total = held[-1:].sum() + spectrum.rest[0]
-    if share is not None and (abs(held - share * total) < 2e-7 * total).any():
+    if share is not None and (abs(held - share * total) < error * total).any():
         raise PrecisionError("the fraction falls too near a boundary between components")
-    if leaves_some and 0 < spectrum.rest[0] < LEAST_REST * total:
+    if leaves_some and 0 < spectrum.rest[0] < LEAST_REST * error * total:
         raise PrecisionError("the variance left out is too small to measure")
 
 

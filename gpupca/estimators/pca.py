@@ -14,7 +14,6 @@ from sklearn.utils.metadata_routing import UNUSED
 
 from gpupca import backends, engine, model
 from gpupca.engine import Accumulator, Options, fitting
-from gpupca.engine.arrays import is_iterator
 from gpupca.estimators.base import FittedPCA
 from gpupca.estimators.fitted import Attribute, Fitted
 from gpupca.files import PathLike
@@ -243,11 +242,9 @@ class IncrementalPCA(PCA):
         return self
 
     def _fit_transform(self, X: Any, weights: Any) -> Any:
-        once = is_iterator(X)
-        rows = Accumulator(self._options(self.n_components), keeps_rows=once, merges=True).add(X, weights)
-        fitted = Fitted(fitting.solve(rows), rows)
-        scores = engine.transform(fitted.model, rows.source()[0] if once else X, rows.options)
-        self._fitted = fitted
+        empty = Accumulator(self._options(self.n_components), merges=True)
+        rows, fitted, scores = fitting.add_transform(empty, X, weights)
+        self._fitted = Fitted(fitted, rows)
         return scores
 
     @_WhileRowsAreKept

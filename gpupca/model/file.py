@@ -29,6 +29,7 @@ _CHOICES = {
 _RANGES = {"count": (math.nextafter(1, 2), 1e300), "whiten_epsilon": (0, math.inf), "tol": (0, 1)}
 _RANGES |= {"rows": (1, 1e300), "effective_rows": (0.5, 1e300)}
 _REPORT = {"solver": str, "device": str, "precision": str, "passes": int, "error_estimate": float, "seconds": float}
+_REPORT |= {"krylov_passes": int}
 # Each array's shape, in components (k) and features (d).
 _ARRAYS = {"axes": "kd", "deviations": "k", "live": "k", "discarded": "3", "mean": "d", "spread": "d", "scale": "d"}
 _KEYS = {*_SETTINGS, *_CHOICES, *_ARRAYS, "feature_names", "scaled", "report", "parameters"}
@@ -158,6 +159,7 @@ def check_settings(settings: dict[str, Any]) -> None:
 
 
 def read_report(stored: dict[str, Any]) -> Report:
+    stored = {"krylov_passes": 0} | stored
     report = Report(**stored | {name: kind(stored[name]) for name, kind in _REPORT.items()})
     if not (repr(report).isprintable() and math.isfinite(report.error_estimate + report.seconds)):
         raise ValueError("its report cannot be shown")

@@ -20,10 +20,14 @@ class Report:
     passes: int
     error_estimate: float  # of the worst component, relative to its deviation: at most `tol`
     seconds: float
+    krylov_passes: int = 0  # of `passes`, those that the iteration took before it handed over to `solver`
 
     def __repr__(self) -> str:
+        passes = f"{self.passes} pass{'es' * (self.passes != 1)}"
+        if self.krylov_passes:
+            passes += f" ({self.krylov_passes} by krylov, which then handed over)"
         return (
-            f"{self.solver} on {self.device} in {self.precision}: {self.passes} pass{'es' * (self.passes != 1)}, "
+            f"{self.solver} on {self.device} in {self.precision}: {passes}, "
             f"{self.seconds:.3g} s, estimated error {self.error_estimate:.0e}"
         )
 

@@ -21,6 +21,7 @@ from gpupca.plot.colours import Tally, colouring
 from gpupca.plot.inputs import blocks, index_of, model_of, require_count, spooled
 from gpupca.plot.series import draw_chart
 from gpupca.plot.style import prepared
+from gpupca.sources import foreign
 from gpupca.sources.base import ROWS, Cut, Source
 
 
@@ -131,6 +132,7 @@ def _per_row(what: str, values: Any, X: Any) -> Array | None:
                 "A column of numbers becomes one with gpupca.scan(path, labels=...)."
             )
         return np.concatenate([chunk[values] for chunk in X.label_chunks()])
+    values = foreign.to_host(values)
     array = np.asarray(values, None if hasattr(values, "dtype") else object)
     if array.ndim != 1:
         raise ValueError(f"{what} has shape {array.shape}. Give one value for each row.")

@@ -84,5 +84,5 @@ def _rest(backend: Backend, matrix: Array, total: float, eigenvalues: Array, vec
     deflated /= first
     deflated = deflated.astype(F32)
     second = float(backend.squares(deflated).sum())
-    third = float((backend.cross(deflated, FLOAT32) * deflated).sum(dtype=F64))
+    third = float((backend.cross(deflated, FLOAT32) * deflated).sum())
     return first * np.array([1, min(second, 1) ** (1 / 2), min(max(third, second**2), second**1.5, 1) ** (1 / 3)])

@@ -49,7 +49,10 @@ def solve_in_stages(view: View, wanted: Wanted, limits: lanczos.Limits) -> Spect
 def _operator(view: View, rung: Rung) -> lanczos.Operator:
     view.measure(rung.dtype)
     apply = partial(view.apply, dtype=rung.dtype)
-    return lanczos.Operator(apply, view.order, view.moments.energy.sum(), view.lean_frame()[2], rung.dtype)
+    # A sparse product adds all its terms in one float32 sum, where values that repeat round one way.
+    measured = rung != FLOAT64 and view.reader.source.nonzeros is not None
+    finer = partial(view.apply, dtype=FLOAT64.dtype) if measured else None
+    return lanczos.Operator(apply, view.order, view.moments.energy.sum(), view.norm, rung.dtype, finer)
 
 
 def _rounding_level(view: View) -> float:

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupca.backends.base import Array, Backend
-from gpupca.errors import SlowConvergence
+from gpupca.errors import SlowConvergence, TooManyComponents
 from gpupca.model.rules import FLOOR
 from gpupca.solvers.basis import Basis
 from gpupca.solvers.spectrum import Spectrum, Wanted, power_norms
 
 _STAGE_RANGE = 1e-4  # of eigenvalues that one stage finds to the last digit
+_MEASURED_VECTORS = 3
+_MOST_FOR_SHARE = 1000  # components; to find more takes minutes, which should be asked for with a count
 
 
 class Operator(NamedTuple):
@@ -21,6 +23,7 @@ class Operator(NamedTuple):
     trace: float
     norm: float  # Frobenius norm of the matrix that is really multiplied, which sets the rounding
     dtype: np.dtype[Any]  # of those products
+    finer: Callable[[Array], Array] | None = None  # the same in float64, if their rounding must be measured
 
 
 class Limits(NamedTuple):
@@ -69,7 +72,9 @@ def leading(
     shortfalls = []
     for step in range(1, 2 * limits.steps + 1):
         ritz = run.advance()
-        count, targets = _goal(ritz, operator, wanted, stage)
+        count, targets = _goal(ritz, operator, wanted, limits.block, stage)
+        if wanted.share and stage is None and len(run.block):
+            _check_share(ritz, operator, wanted, limits)
         if count <= len(targets):
             shortfalls.append(float((ritz.residuals[:count] / targets[:count]).max()))
             if not len(run.block) or (shortfalls[-1] <= 1 and step >= 3):
@@ -90,15 +95,16 @@ def leading(
         wider = limits._replace(block=min(4 * limits.block, count + 1))
         del run  # Frees its basis.
         return leading(backend, operator, wanted, wider, stage)
-    return run.spectrum(ritz, count)
+    return run.spectrum(ritz, count, _hiding(ritz.values, operator, wanted.tol, limits.block))
 
 
-def _goal(ritz: Ritz, operator: Operator, wanted: Wanted, stage: Stage | None) -> tuple[int, Array]:
+def _goal(ritz: Ritz, operator: Operator, wanted: Wanted, block: int, stage: Stage | None) -> tuple[int, Array]:
     """How many pairs must converge, and to what residuals."""
     values = ritz.values
     count = wanted.among(values, operator.trace)
     if stage is None:
-        return count, np.maximum(0.9 * (wanted.tol * values - ritz.noise), ritz.noise / 8 + 1e-300)
+        room = 0.9 * (wanted.tol * values - ritz.noise) / _hiding(values, operator, wanted.tol, block)
+        return count, np.maximum(room, ritz.noise / 8 + 1e-300)
     if values[0] <= stage.null**2:
         return 1, np.full(len(values), stage.null**2 / 4 + 1e-300)
     count = min(
@@ -106,6 +112,40 @@ def _goal(ritz: Ritz, operator: Operator, wanted: Wanted, stage: Stage | None) -
     )
     # Later stages see what these vectors miss, which must stay below the promise's floor.
     return count, FLOOR / 20 * max(stage.top, values[0] ** 0.5) * values**0.5 + 1e-300
+
+
+def _hiding(values: Array, operator: Operator, tol: float, block: int) -> Array:
+    """How many times its residual an unseen eigenvalue may lie above each Ritz value.
+
+    A plateau of equal eigenvalues that fills the block may be as wide as the whole order. One just above it then has
+    a weight of only about sqrt(block / order) in the best Ritz vector, and so shows that much less in the residual.
+    """
+    spreads = values[: max(len(values) - block + 1, 0)] - values[block - 1 :]
+    factors = np.ones(len(values))
+    for start in np.flatnonzero(spreads < 10 * tol * values[: len(spreads)]):
+        factors[start : start + block] = 2 * math.sqrt(operator.order / block)
+    return factors
+
+
+def _check_share(ritz: Ritz, operator: Operator, wanted: Wanted, limits: Limits) -> None:
+    """Give up once the pairs found show that the share needs too many: none to come is larger than the last found."""
+    assert wanted.share
+    found = int(np.cumprod(ritz.residuals <= ritz.values / 20).sum())
+    if not found or not ritz.values[found - 1]:
+        return
+    held = (ritz.values + ritz.residuals)[:found]
+    least = found + (wanted.share * operator.trace - held.sum()) / held[-1]
+    room = limits.capacity - limits.block
+    if len(ritz.values) > room:  # The basis is full, so no more will come into view.
+        least = max(least, wanted.among(ritz.values, operator.trace))
+    if limits.direct_waits and expected_steps(int(least), limits.block, wanted.tol) > 2 * limits.steps:
+        raise SlowConvergence("the iteration converges too slowly")
+    if least > max(min(room, _MOST_FOR_SHARE), found):
+        raise TooManyComponents(
+            f"{100 * wanted.share:g}% of the variance needs about {int(least):,} components or more, too many to "
+            f"find by iteration: the first {found:,} hold {ritz.values[:found].sum() / operator.trace:.1%}. "
+            f"Ask for a count, such as n_components={max(min(50, limits.capacity // 4), 1)}, or allow more memory."
+        )
 
 
 def _steps_left(
@@ -137,22 +177,32 @@ class _Run:
         self._energy = np.zeros(0)  # of the products that each basis vector is made of
         self._start = np.eye(len(self.block))  # the first block, in the basis
         self._dropped: list[tuple[Array, Array]] = []
+        self._rounding = 4 * float(np.finfo(operator.dtype).eps) * operator.norm  # of a product, over norm(A @ v)
+        self._steps = 0
 
     def advance(self) -> Ritz:
         size, operator, basis = len(self.block), self.operator, self.basis
         if len(basis) + size > self.limits.capacity:
             raise SlowConvergence("the Krylov basis does not fit in memory")
-        self.block, missed = basis.extend(
-            self.block, basis.backend.xp.ascontiguousarray(operator.apply(self.block.T).T)
-        )
+        product = basis.backend.xp.ascontiguousarray(operator.apply(self.block.T).T)
+        self._steps += 1
+        if operator.finer and self._steps == min(2, math.ceil(basis.room / size)):
+            self._measure_rounding(operator.finer, product)
+        self.block, missed = basis.extend(self.block, product)
         values, coordinates = np.linalg.eigh(basis.projection)
         values, coordinates = np.maximum(values[::-1], 0), coordinates[:, ::-1]
         self._energy = np.append(self._energy, abs(basis.projection.diagonal()[-size:]))
-        rounding = 4 * float(np.finfo(operator.dtype).eps) * operator.norm
-        noise = rounding * (np.sqrt(self._energy @ coordinates**2) + (values[0] / operator.order) ** 0.5)
+        noise = self._rounding * (np.sqrt(self._energy @ coordinates**2) + (values[0] / operator.order) ** 0.5)
         unit = values[0] or 1.0
         residuals = unit * np.linalg.norm(missed / unit @ coordinates[-size:], axis=0)
         return Ritz(values, coordinates, residuals, noise + 2.0**-50 * values[0])
+
+    def _measure_rounding(self, finer: Callable[[Array], Array], product: Array) -> None:
+        """The second block leans to the leading pairs, whose sums are the least mixed in sign, and so round worst."""
+        xp, energies = self.basis.backend.xp, abs((self.block * product).sum(axis=1))
+        chosen = xp.argsort(-energies)[:_MEASURED_VECTORS]
+        errors = xp.linalg.norm(finer(self.block[chosen].T).T - product[chosen], axis=1)
+        self._rounding = max(self._rounding, 3 * float((errors / (xp.sqrt(energies[chosen]) + 1e-300)).max()))
 
     def make_room(self, ritz: Ritz, count: int) -> None:
         """Restart when memory, or the cost of a long basis, calls for it."""
@@ -171,8 +221,8 @@ class _Run:
     def _start_in(self, ritz: Ritz) -> Array:
         return ritz.coordinates[: len(self._start)].T @ self._start
 
-    def spectrum(self, ritz: Ritz, count: int) -> Spectrum:
-        values, misfit = ritz.values[:count] ** 0.5, (ritz.residuals + ritz.noise)[:count]
+    def spectrum(self, ritz: Ritz, count: int, hiding: Array) -> Spectrum:
+        values, misfit = ritz.values[:count] ** 0.5, (hiding * ritz.residuals + ritz.noise)[:count]
         errors = misfit / np.maximum(values, misfit**0.5 + 1e-300)
         return Spectrum(values, self.basis.combine(ritz.coordinates[:, :count]).T, errors, self._rest(ritz, count))
 

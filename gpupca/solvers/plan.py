@@ -11,6 +11,7 @@ from gpupca.sources.base import COLUMNS, ROWS, Source
 _DISK = 3e9  # bytes/s
 _LANE_SECONDS = 5e-4  # the least work that repays a thread
 _LARGE_BLOCK = 4e6  # values; the allocator reuses blocks of up to this size instead of mapping new pages
+_LONGEST_SPARSE_BLOCK = 2**16  # rows or columns; one float32 sum runs over all of a block's
 
 
 class Layout(NamedTuple):
@@ -38,6 +39,13 @@ class Layout(NamedTuple):
     def bytes(self) -> int:
         return self.values * (self.itemsize + 4 * (self.nonzeros is not None))
 
+    @property
+    def card_bytes(self) -> int:
+        """Of a copy on a card, where sparse values are floats."""
+        if self.nonzeros is None:
+            return self.bytes
+        return self.values * (8 if self.itemsize <= 2 else 12) + 4 * max(self.shape)
+
 
 class Machine(NamedTuple):
     speeds: Speeds
@@ -57,6 +65,7 @@ class Job(NamedTuple):
     components: int  # the most possible for a share
     by_share: bool
     float32: bool  # whether the ladder starts there
+    cached: bool = False  # whether the blocks stay on the card after the first pass
 
 
 class Route(NamedTuple):
@@ -111,6 +120,11 @@ def reading_seconds(layout: Layout, axis: int, size: int, speeds: Speeds) -> flo
     return layout.bytes * (again / rate + (0 if layout.on_card else 1 / speeds.transfer))
 
 
+def _passes_seconds(job: Job, axis: int, size: int, speeds: Speeds, passes: float) -> float:
+    later = job.layout._replace(on_disk=False, on_card=True) if job.cached else job.layout
+    return reading_seconds(job.layout, axis, size, speeds) + (passes - 1) * reading_seconds(later, axis, size, speeds)
+
+
 @lru_cache(maxsize=64)
 def routes(job: Job, machine: Machine) -> tuple[Route, ...]:
     """Every solver from both sides, quickest first."""
@@ -136,7 +150,7 @@ def _direct(
     arithmetic += length * order * (4 if job.float32 else 8) / speeds.memory
     size, lanes, peak = cut_to_fit(layout, axis, needs, machine, arithmetic)
     passes = 1 if axis == ROWS else 2
-    seconds = arithmetic + factorising + passes * reading_seconds(layout, axis, size, speeds)
+    seconds = arithmetic + factorising + _passes_seconds(job, axis, size, speeds, passes)
     if axis == COLUMNS:
         seconds += 1e-4 + 2 * layout.values * (job.components / (4 if job.by_share else 1) + 16) / _flops(job, speeds)
     peak = max(peak, needs.fixed + 48 * order**2) if order <= machine.largest_order else math.inf
@@ -148,7 +162,8 @@ def _products(job: Job, machine: Machine, axis: int) -> Route:
     # A block must be long enough that adding its product to the total costs little beside making it.
     long_enough = min(16 * order, max(_LARGE_BLOCK / order, min(3 * order, 8192)))
     best = max(machine.block_bytes / (4 if job.float32 else 8) / order, long_enough)
-    needs = Needs(_common_bytes(job, axis), 24 * order**2, 24 * order, best)
+    audited = job.float32 and speeds.transfer < math.inf  # Tensor cores' bias takes three more matrices to measure.
+    needs = Needs(_common_bytes(job, axis), (48 if audited else 24) * order**2, 24 * order, best)
     symmetric = speeds.symmetric if job.float32 else max(speeds.symmetric, 0.5)  # Tensor cores skip float64.
     arithmetic = 2 * symmetric * length * order * (order + 100) / _flops(job, speeds)
     kept = job.components / order
@@ -184,6 +199,7 @@ def _krylov(job: Job, machine: Machine, axis: int) -> Route:
     else:
         each = layout.values * 4 * (block * (1 if job.float32 else 2) + 16) / speeds.sparse
         best = max(machine.block_bytes, 100 * order) * length / max(layout.values, length)
+        best = min(best, max(_LONGEST_SPARSE_BLOCK, order))
     vector = 8 * order
     least = min((1 if job.by_share else count) + 3 * block, order)
     fixed = _common_bytes(job, axis) + vector * (least + 6 * block + (0 if job.by_share else count))
@@ -195,10 +211,11 @@ def _krylov(job: Job, machine: Machine, axis: int) -> Route:
     size, lanes, peak = cut_to_fit(layout, axis, needs, half, each)
     most = order if job.by_share else min(longest_basis(count, block) + 4 * count, order)
     spare = max(machine.memory - peak, 0) / (2 if job.by_share else 1)
-    capacity = int(min(least + spare / (vector + 40 * most), most))
+    # Each vector also takes a row in five matrices of the basis's order.
+    capacity = int(min(least + spare / (vector + 40 * min(most, least + (spare / 40) ** 0.5)), most))
     basis = min(capacity, passes * block)
-    each += reading_seconds(layout, axis, size, speeds) + 5e-4
-    each += order * basis * (6 * block / speeds.float64 + 8 / speeds.memory) + basis**3 / speeds.eigh
+    each += 5e-4 + order * basis * (6 * block / speeds.float64 + 8 / speeds.memory) + basis**3 / speeds.eigh
     passes += 1 if axis == ROWS else 2
     peak += vector * (capacity - least)
-    return Route("krylov", axis, size, lanes, passes, passes * each, peak, block, capacity)
+    seconds = passes * each + _passes_seconds(job, axis, size, speeds, passes)
+    return Route("krylov", axis, size, lanes, passes, seconds, peak, block, capacity)

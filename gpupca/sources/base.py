@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class PerRow:
 
     values: Array
     start: int = 0
+    _sent: dict[str, "PerRow"] = field(default_factory=dict)  # by device
 
     def __getitem__(self, rows: slice) -> Array:
         return self.values if rows.stop is None else self.values[rows.start - self.start : rows.stop - self.start]
@@ -39,7 +40,9 @@ class PerRow:
         return PerRow(self[rows], rows.start)
 
     def on(self, backend: Backend) -> "PerRow":
-        return PerRow(backend.asarray(self.values), self.start)
+        if backend.name not in self._sent:
+            self._sent[backend.name] = PerRow(backend.asarray(self.values), self.start)
+        return self._sent[backend.name]
 
 
 class Source(ABC):
@@ -52,6 +55,7 @@ class Source(ABC):
     on_disk: bool = False
     remote: bool = False  # whether its passes run on Dask's workers
     nonzeros: int | None = None  # set when blocks are sparse matrices
+    canonical: bool = True  # False for sparse blocks on a card that must be sorted before each use
     # The rows and columns that storage delivers together: a cut across them reads them again.
     grain: tuple[int, int] = (1, 1)
     turn_bytes: int = 0  # memory that `along` takes to serve a cut across the grain
@@ -64,8 +68,11 @@ class Source(ABC):
         """The same matrix, made ready for repeated passes cut along `axis`."""
         return self
 
-    def workers(self, device: str) -> Backend | None:
-        """The backend of a remote source's passes, whose workers each use their own `device`."""
+    def workers(self, device: str, repays: bool) -> Backend | None:
+        """The backend that its passes must run on, if any. Dask's workers each use their own `device`.
+
+        `repays` says whether the job is large enough for a card.
+        """
         return None
 
     def block(self, axis: int, span: slice) -> Array:

@@ -80,9 +80,9 @@ class DaskSource(Source):
         name = _new_name("look")
         return graphs.compute(self._graph | {name: (partial(self._opener.ask, question), key)}, name)
 
-    def workers(self, device: str) -> Backend:
+    def workers(self, device: str, repays: bool) -> Backend:
         name = _new_name("probe")
-        return graphs.compute({name: (partial(Workers, device, self._card, self.dtype),)}, name)
+        return graphs.compute({name: (partial(Workers, device, repays, self._card, self.dtype),)}, name)
 
     def along(self, axis: int) -> "DaskSource":
         if axis not in self._turned:

@@ -54,7 +54,8 @@ class Shards(Source):
         self.shape = (self._starts[-1], first.shape[1])
         self.dtype = np.result_type(*{part.dtype for part in self.parts})
         self.feature_names, self.device = first.feature_names, first.device
-        self.on_disk = any(part.on_disk for part in parts)
+        joins = self.device is None and len(self.parts) > 1 and any(part.nonzeros is None for part in self.parts)
+        self.on_disk = joins or any(part.on_disk for part in parts)  # To join dense blocks takes a copy too.
         self.grain = (max(part.grain[0] for part in parts), max(part.grain[1] for part in parts))
         if all(part.nonzeros is not None for part in self.parts):
             self.nonzeros = sum(part.nonzeros or 0 for part in self.parts)

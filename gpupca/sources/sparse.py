@@ -1,6 +1,7 @@
 """SciPy's and CuPy's sparse matrices."""
 
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from gpupca.backends.base import Array
 from gpupca.sources.array import check_matrix
 from gpupca.sources.base import COLUMNS, ROWS, Source
-from gpupca.sources.dtypes import check_real, is_whole
+from gpupca.sources.dtypes import check_real, is_long, is_whole
+from gpupca.sources.integers import EXACT, check_digits
 
 
 def is_sparse(matrix: Any) -> bool:
@@ -16,12 +18,18 @@ def is_sparse(matrix: Any) -> bool:
 
 
 def dense(block: Array) -> Array:
-    return block.toarray() if is_sparse(block) else block
+    if not is_sparse(block):
+        return block
+    if isinstance(block.data, np.ndarray):
+        return block.toarray()
+    from gpupca.backends.cuda import sparse
+
+    return sparse.dense(block)
 
 
 def with_values(block: Array, values: Array) -> Array:
     """The same pattern with other values. `astype` would sort the caller's indices in place."""
-    return _compressed(type(block), values, block.indices, block.indptr, block.shape)
+    return _like(block, values, block.indices, block.indptr, block.shape)
 
 
 def summed(block: Array) -> Array:
@@ -40,10 +48,19 @@ def transposed(block: Array) -> Array:
     return _compressed(other, block.data, block.indices, block.indptr, block.shape[::-1])
 
 
+def _like(matrix: Array, values: Array, indices: Array, pointers: Array, shape: tuple[int, int]) -> Array:
+    """A matrix of the same kind, from some or all of its rows or columns."""
+    if isinstance(values, np.ndarray):
+        return _compressed(type(matrix), values, indices, pointers, shape)
+    if not matrix.has_canonical_format:  # CuPy's products would sort the shared arrays in place.
+        return type(matrix)((values, indices, pointers), shape=shape, copy=True)
+    part = _compressed(type(matrix), values, indices, pointers, shape)
+    part.has_canonical_format = True
+    return part
+
+
 def _compressed(kind: Any, values: Array, indices: Array, pointers: Array, shape: tuple[int, int]) -> Array:
-    if not isinstance(values, np.ndarray):  # CuPy's products sort their operand, so it must own its arrays.
-        return kind((values, indices, pointers), shape=shape, copy=True)
-    matrix = kind(shape, dtype=values.dtype)  # Given the arrays, SciPy's constructor would copy them.
+    matrix = kind(shape, dtype=values.dtype)  # Given the arrays, the constructor would copy or check them.
     matrix.data, matrix.indices, matrix.indptr = values, indices, pointers
     return matrix
 
@@ -51,6 +68,14 @@ def _compressed(kind: Any, values: Array, indices: Array, pointers: Array, shape
 def _at_home(matrix: Any, device: int | None) -> Any:
     """Slicing or converting a CuPy matrix runs kernels, which need its own card to be current."""
     return nullcontext() if device is None else matrix.data.device
+
+
+def _check_digits(matrix: Any) -> None:
+    """Sparse arithmetic is in floats."""
+    if max(int(matrix.data.max(initial=0)), -int(matrix.data.min(initial=0))) > EXACT:
+        entries = matrix.tocoo()
+        for column in np.unique(entries.col[abs(entries.data) > EXACT]):
+            check_digits(matrix[:, [column]].toarray(), str(column))
 
 
 class SparseSource(Source):
@@ -61,7 +86,11 @@ class SparseSource(Source):
         if matrix.format not in ("csr", "csc"):
             with _at_home(matrix, device):
                 matrix = (matrix if device is None else matrix.copy()).tocsr()
+        if is_long(self.dtype):
+            _check_digits(matrix)
         self.matrix, self.device, self.nonzeros = matrix, device, int(matrix.nnz)
+        with _at_home(matrix, device):
+            self.canonical = device is None or bool(matrix.has_canonical_format)
         self._axis = ROWS if matrix.format == "csr" else COLUMNS
         self.grain = (1, self.shape[1]) if self._axis == ROWS else (max(self.shape[0], 1), 1)
         self.turn_bytes = self.nonzeros * (self.dtype.itemsize + matrix.indices.itemsize) + 8 * sum(self.shape)
@@ -81,14 +110,21 @@ class SparseSource(Source):
             return summed(block) if is_whole(self.dtype) and self.dtype.itemsize < 4 else block
 
     def pointers(self, axis: int) -> Array | None:
-        return self.matrix.indptr if axis == self._axis and self.device is None else None
+        return self._host_pointers if axis == self._axis else None
+
+    @cached_property
+    def _host_pointers(self) -> Array:
+        """So that the host need not wait for the card to find a block."""
+        with _at_home(self.matrix, self.device):
+            return self.matrix.indptr if self.device is None else self.matrix.indptr.get()
 
     def _read(self, rows: slice, columns: slice) -> Array:
-        matrix = self.matrix
+        matrix, shape = self.matrix, (rows.stop - rows.start, columns.stop - columns.start)
         major, minor = (rows, columns) if self._axis == ROWS else (columns, rows)
         if minor.stop - minor.start < self.shape[1 - self._axis]:
             return matrix[rows, columns]
-        pointers = matrix.indptr[major.start : major.stop + 1]
-        stored = slice(int(pointers[0]), int(pointers[-1]))
-        shape = (rows.stop - rows.start, columns.stop - columns.start)
-        return _compressed(type(matrix), matrix.data[stored], matrix.indices[stored], pointers - pointers[0], shape)
+        if shape == self.shape and self.device is not None and self.canonical:
+            return matrix
+        start, stop = map(int, self._host_pointers[[major.start, major.stop]])
+        pointers = matrix.indptr[major.start : major.stop + 1] - start
+        return _like(matrix, matrix.data[start:stop], matrix.indices[start:stop], pointers, shape)

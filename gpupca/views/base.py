@@ -39,6 +39,10 @@ class View(ABC):
     def finish_scatter(self, products: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
         """From the blocks' summed cross-products to A.T @ A, in place; and the norms of the columns multiplied."""
 
+    def excess(self) -> Array:
+        """The vector whose outer product `finish_scatter` took from the products, as it bears on A's vectors."""
+        return self.backend.xp.zeros(self.order)
+
     @abstractmethod
     def finish_root(self, triangle: Array) -> Array:
         """From the QR triangle of the blocks to a matrix with A's singular values and right vectors."""
@@ -59,11 +63,14 @@ class View(ABC):
     def _measure_dense(self, dtype: np.dtype[Any]) -> None: ...
 
     def measure(self, dtype: np.dtype[Any]) -> None:
-        """Take the moments alone."""
+        """Take the moments alone, and make ready for repeated products."""
         if self.reader.source.nonzeros is None:
             self._measure_dense(dtype)
         else:
             self._record(*sparse_sums(self.reader, self.frame, self.count), dtype)
+        self.lean, offset, self.norm = self.lean_frame()
+        self._offset = self.backend.asarray(offset)
+        self._factor = None if self.moments.factor is None else self.backend.asarray(self.moments.factor)
 
     def _record(self, shift: Array, sums: Array, squares: Array, dtype: np.dtype[Any]) -> None:
         moments = Moments(self.recipe, self.count, shift, sums, squares)

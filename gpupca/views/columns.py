@@ -71,7 +71,7 @@ class ColumnView(View):
         return self._centre(vectors.copy())
 
     def apply(self, vectors: Array, dtype: np.dtype[Any]) -> Array:
-        frame, factor = self.lean_frame()[0], self.moments.factor
+        frame, factor = self.lean, self._factor
         left = self._weigh(self._centre(vectors.copy()))
 
         def run(backend: Backend, tiles: Tiles) -> Array:
@@ -92,10 +92,11 @@ class ColumnView(View):
         """A.T @ u / s, in one more pass."""
         frame, factor, reader = self.lean_frame()[0], self.moments.factor, self.reader
         left = self._weigh(self._centre(vectors / self.backend.asarray(values)))
+        products = dtype if reader.source.nonzeros is None else F64  # A sparse product is one long sum.
 
         def run(backend: Backend, feed: Feed) -> Feed:
-            preparer, right = Preparer(frame, backend, dtype), backend.asarray(left, dtype)
-            factors = None if factor is None else backend.asarray(factor, dtype)
+            preparer, right = Preparer(frame, backend, products), backend.asarray(left, products)
+            factors = None if factor is None else backend.asarray(factor, products)
             for columns, raw in feed:
                 piece = backend.matmul(transposed(preparer.plain(raw, columns)), right)
                 yield columns, piece if factors is None else piece * factors[columns, None]

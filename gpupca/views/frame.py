@@ -1,6 +1,6 @@
 """The one place where a stored block is filled, shifted, scaled and weighted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,14 @@ class Frame:
     factor: Array | None = None  # per column
     fill: Array | None = None  # per column, for NaN; float32 if its last digits cannot matter
     weights: PerRow | None = None  # float64, or bool where rows are only dropped
+    _sent: dict[Any, Array] = field(default_factory=dict, init=False)
+
+    def on(self, backend: Backend, dtype: np.dtype[Any]) -> list[Array]:
+        """The shift, factor and fill on a device. They are sent once, however many passes use them."""
+        if (key := (backend.name, dtype)) not in self._sent:
+            vectors = self.shift, self.factor, self.fill
+            self._sent[key] = [None if vector is None else backend.asarray(vector, dtype) for vector in vectors]
+        return self._sent[key]
 
 
 class Preparer:
@@ -57,13 +65,10 @@ class Preparer:
         self.backend, self.dtype = backend, dtype
         narrow = dtype != F64 and is_narrow(frame.stored) and (frame.fill is None or frame.fill.dtype == F32)
         self.exact = F32 if narrow else F64  # holds the stored values, so the shift comes before any rounding
-        self.shift, self.factor = self._put(frame.shift, self.exact), self._put(frame.factor, self.exact)
-        self.fill, self._weights = self._put(frame.fill, self.exact), frame.weights and frame.weights.on(backend)
+        self.shift, self.factor, self.fill = frame.on(backend, self.exact)
+        self._weights = frame.weights and frame.weights.on(backend)
         long = is_whole(frame.stored) and frame.stored.itemsize == 8
         self._long = long and (frame.shift is None or abs(frame.shift).max() > 2**50)
-
-    def _put(self, values: Array | None, dtype: np.dtype[Any]) -> Array:
-        return None if values is None else self.backend.asarray(values, dtype)
 
     def weights(self, rows: slice) -> Array | None:
         return None if self._weights is None else self._weights[rows].astype(self.dtype, copy=False)

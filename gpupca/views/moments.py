@@ -18,6 +18,7 @@ class Recipe:
     dtype: np.dtype[Any]  # as stored
     center: bool = True
     scale: bool | Array = False  # True for unit variance, or one divisor per column
+    partial: bool = False  # whether these are only some of the rows, which may be negligible beside the rest
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +104,8 @@ class Moments:
         tiny = self.count * float(np.finfo(dtype).tiny)
         if not total < 1e300 or not self.squares.max() < np.inf:
             fault = "too large: their squares overflow"
+        elif self.recipe.partial and dtype == F64:
+            return
         elif total < 1e24 * tiny * len(self.sums) and (total or dtype != F64 or self._has_faint_column(tiny)):
             fault = "too small: their squares underflow"
         elif self.factor is not None and self._has_faint_column(tiny):

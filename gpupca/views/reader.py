@@ -57,7 +57,7 @@ def first_bad_value(backend: Backend, block: Array, allow_nan: bool) -> tuple[in
     entries = block.tocoo() if is_sparse(block) else None
     values = block if entries is None else entries.data
     bad = xp.isinf(values) if allow_nan else ~xp.isfinite(values)
-    if not bad.any():
+    if not bad.size or not bad.max():  # CuPy would first compile `any`, for seconds.
         return None
     rows, columns = xp.nonzero(bad) if entries is None else (entries.row[bad], entries.col[bad])
     first = np.lexsort((backend.to_host(columns), backend.to_host(rows)))[0]

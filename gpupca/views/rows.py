@@ -59,23 +59,25 @@ class RowView(View):
         products -= excess[:, None] * excess
         return moments.finish_scatter(backend, products), backend.asarray(moments.scaled(moments.squares**0.5))
 
+    def excess(self) -> Array:
+        return self.backend.asarray(self.moments.scaled(self.moments.sums) / self.count**0.5)
+
     def finish_root(self, triangle: Array) -> Array:
         self._record_squares((triangle[:, 1:] ** 2).sum(axis=0), F64)
         return self.moments.finish_root(self.backend, triangle[1:, 1:])
 
-    def _scaled(self, vectors: Array) -> Array:
-        factor = self.moments.factor
-        return vectors if factor is None else vectors * self.backend.asarray(factor)[:, None]
-
     def lift(self, vectors: Array) -> Array:
-        moments, put, scaled = self.moments, self.backend.asarray, self._scaled(vectors)
+        moments, put = self.moments, self.backend.asarray
+        scaled = vectors if moments.factor is None else vectors * put(moments.factor)[:, None]
         offset = moments.offset + (moments.shift - self._best_shift())
         return self.backend.xp.concatenate([put(-offset[None]) @ scaled, scaled])
 
+    def _scaled(self, vectors: Array) -> Array:
+        return vectors if self._factor is None else vectors * self._factor[:, None]
+
     def apply(self, vectors: Array, dtype: np.dtype[Any]) -> Array:
-        frame, offset, _ = self.lean_frame()
-        put, scaled = self.backend.asarray, self._scaled(vectors)
-        at_centre = put(offset) @ scaled
+        frame, scaled = self.lean, self._scaled(vectors)
+        at_centre = self._offset @ scaled
 
         def run(backend: Backend, tiles: Tiles) -> tuple[Array, ...]:
             preparer = Preparer(frame, backend, dtype)
@@ -95,7 +97,7 @@ class RowView(View):
             return total, mass
 
         total, mass = self.reader.fold(run, add_each)
-        total -= put(offset)[:, None] * mass
+        total -= self._offset[:, None] * mass
         return self._scaled(total)
 
     def axes(self, vectors: Array, values: Array, count: int, dtype: np.dtype[Any]) -> Array:

@@ -64,27 +64,60 @@ def _complete_rows(reader: Reader) -> Array:
 
 
 def _present_mean(reader: Reader, weights: Array | None, gaps: bool) -> Array:
-    """Each column's weighted mean over the values that it has: 0 if it has none."""
-    (n, d), per_row = reader.source.shape, None if weights is None else PerRow(weights)
+    """Each column's weighted mean over the values that it has: 0 if it has none.
 
-    def total(backend: Backend, tiles: Tiles) -> tuple[Array, ...]:
-        xp = backend.xp
-        sums, lost, seen = xp.zeros((3, d))
+    A mean that fills gaps must be right to the last digit, or a constant column would vary.
+    """
+    d, per_row = reader.source.shape[1], None if weights is None else PerRow(weights)
+    refines = gaps and not is_narrow(reader.source.dtype)
+
+    def total(backend: Backend, tiles: Tiles) -> tuple[Array, Array]:
+        means, counts = backend.xp.zeros((2, d))
         every = per_row and per_row.on(backend)
         for rows, columns, raw in tiles:
-            values, weight = _values(raw).astype(F64), None if every is None else every[rows].astype(F64)
-            if gaps:
-                absent = xp.isnan(values)
-                values = xp.where(absent, 0.0, values)
-                lost[columns] += _column_sums(backend, _like(raw, absent.astype(F64)), weight)
-            sums[columns] += _column_sums(backend, _like(raw, values), weight)
-            seen[columns] += raw.shape[0] if weight is None else weight.sum()
-        return sums, seen - lost
+            weight = backend.xp.ones(raw.shape[0]) if every is None else every[rows].astype(F64)
+            part = _block_mean(backend, raw, weight, gaps, refines)
+            means[columns], counts[columns] = _merge_means((means[columns], counts[columns]), part)
+        return means, counts
 
-    sums, present = map(reader.backend.to_host, reader.fold(total, add_each))
-    if not np.isfinite(sums).all():
+    means = reader.backend.to_host(reader.fold(total, _merge_means)[0])
+    if not np.isfinite(means).all():
         reader.refuse_bad_values(allow_nan=gaps)
-    return np.divide(sums, present, out=np.zeros(d), where=present > 1e-14 * (n if weights is None else weights.sum()))
+    return means
+
+
+def _block_mean(backend: Backend, raw: Array, weights: Array, gaps: bool, refines: bool) -> tuple[Array, Array]:
+    """Means and total weights, by the corrected two-pass method if it `refines`."""
+    xp, whole = backend.xp, weights.sum()
+    raw = summed(raw.tocsr()) if refines and is_sparse(raw) else raw
+
+    def sums(values: Array) -> Array:
+        return _column_sums(backend, _like(raw, values.astype(F64, copy=False)), weights)
+
+    def rest_of(part: Array) -> Array:
+        return (whole - part) * (whole - part > 1e-13 * whole)  # Any less is the sums' own rounding.
+
+    values, counts = _values(raw), whole * xp.ones(raw.shape[1])
+    if gaps:
+        absent = xp.isnan(values)
+        counts = rest_of(sums(absent))
+        values = xp.where(absent, 0, values).astype(F64, copy=False)
+    divisors = counts + (counts == 0)
+    means = sums(values) / divisors
+    if refines:
+        values -= means[raw.indices] if is_sparse(raw) else means
+        values *= ~absent
+        misses = sums(values)
+        if is_sparse(raw):
+            misses -= means * rest_of(sums(xp.ones(len(values))))  # the zeros that are not stored
+        means += misses / divisors
+    return means, counts
+
+
+def _merge_means(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Chan's update, which leaves equal means exactly as they are."""
+    counts = first[1] + second[1]
+    return first[0] + (second[0] - first[0]) * (second[1] / (counts + (counts == 0))), counts
 
 
 def sparse_sums(reader: Reader, frame: Frame, count: float) -> tuple[Array, Array, Array]:

@@ -1,33 +1,23 @@
 import threading
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 
 from gpupca.backends import cuda
-from tests.standin import installed, kernels
-
-
-def opened(kind):
-    if kind == "gpu" and not cuda.count():
-        pytest.skip("no GPU")
-    if kind == "compiled" and not kernels.can_compile():
-        pytest.skip("no C++ compiler with _Float16")
-    with nullcontext() if kind == "gpu" else installed(compiled=kind == "compiled"):
-        backend = cuda.open_device(0)
-        with backend.active():
-            yield backend
+from tests.standin import installed
+from tests.standin import machine as standin
 
 
 @pytest.fixture(params=["standin", "gpu"])
 def card(request):
     """The CUDA backend, active."""
-    yield from opened(request.param)
-
-
-@pytest.fixture(params=["standin", "compiled", "gpu"])
-def kernel_card(request):
-    """`card`, and also the stand-in running the kernels' own source."""
-    yield from opened(request.param)
+    if request.param == "gpu" and not cuda.count():
+        pytest.skip("no GPU")
+    with nullcontext() if request.param == "gpu" else installed():
+        backend = cuda.open_device(0)
+        with backend.active():
+            yield backend
 
 
 @pytest.fixture
@@ -41,3 +31,22 @@ def machine():
 def no_thread_is_left():
     yield
     assert not [t.name for t in threading.enumerate() if t.name.startswith(("gpupca-copy", "gpupca-read"))]
+
+
+@pytest.fixture
+def traffic(card):
+    """Runs a call, and gives its result and the bytes that went to the card and came back."""
+
+    def counts():
+        if standin.current:
+            return np.array([standin.card().uploaded, standin.card().downloaded])
+        counters = pytest.importorskip("hostcuda", reason="a real card counts no bytes").counters()
+        return np.array([counters.get(f"bytes {way}", 0) for way in ("host to card", "card to host")])
+
+    def measure(call):
+        for dtype in np.float32, np.uint8:
+            card.rungs(np.dtype(dtype))  # The self-tests' bytes are sent once in a process.
+        before = counts()
+        return call(), *(counts() - before)
+
+    return measure

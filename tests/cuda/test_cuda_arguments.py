@@ -143,6 +143,8 @@ def test_matlab(on, call):
 
 def test_figures(on):
     pca = PCA(2).fit(X)
+    ax = plot.scores(pca, X, on.put(np.arange(60) % 2), names=on.put(np.arange(60)), ax=Figure().subplots())
+    assert {text.get_text() for text in ax.texts} == set(map(str, range(60)))
     for draw in plot.scores, plot.biplot, plot.t2_chart, plot.q_chart:
         found, expected = (draw(pca, data, ax=Figure().subplots()) for data in (on.put(X), X))
         assert_allclose(found.dataLim.bounds, expected.dataLim.bounds)

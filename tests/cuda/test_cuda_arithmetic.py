@@ -7,6 +7,7 @@ import scipy.sparse
 from gpupca.backends import cuda
 from gpupca.backends.base import FLOAT32, FLOAT64
 from tests.standin import installed
+from tests.standin import machine as standin
 
 LAYOUTS = {
     "rows": lambda x: x,
@@ -31,26 +32,26 @@ def relative_error(product, block):
 
 
 @pytest.mark.parametrize("stored", STORED)
-def test_every_dtype_is_shifted_and_summed(kernel_card, stored):
+def test_every_dtype_is_shifted_and_summed(card, stored):
     if stored == "bfloat16":
         stored = pytest.importorskip("ml_dtypes").bfloat16
     X = (normal(700, 5) * 40).astype(np.int64).astype(stored)  # unsigned types wrap to their top
     shift = np.arange(5.0)
-    block = kernel_card.asarray(X)
-    out, sums = kernel_card.shift_and_sum(block, kernel_card.asarray(shift), None, FLOAT64.dtype)
+    block = card.asarray(X)
+    out, sums = card.shift_and_sum(block, card.asarray(shift), None, FLOAT64.dtype)
     expected = X.astype(np.float64) - shift
     np.testing.assert_array_equal(out.get(), expected)
     np.testing.assert_allclose(sums.get(), expected.sum(axis=0), rtol=1e-13)
-    np.testing.assert_allclose(kernel_card.squares(block).get(), (X.astype(float) ** 2).sum(axis=0), 1e-13)
+    np.testing.assert_allclose(card.squares(block).get(), (X.astype(float) ** 2).sum(axis=0), 1e-13)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", [(3, 4), (1031, 7), (45, 301)])
-def test_every_layout_is_shifted_and_scaled(kernel_card, layout, shape):
+def test_every_layout_is_shifted_and_scaled(card, layout, shape):
     whole = normal(*shape, dtype=np.float32)
-    X, block = LAYOUTS[layout](whole), LAYOUTS[layout](kernel_card.asarray(whole))
+    X, block = LAYOUTS[layout](whole), LAYOUTS[layout](card.asarray(whole))
     shift, factor = normal(2, X.shape[1], dtype=np.float32)
-    out, sums = kernel_card.shift_and_sum(block, *map(kernel_card.asarray, (shift, factor)), FLOAT32.dtype)
+    out, sums = card.shift_and_sum(block, *map(card.asarray, (shift, factor)), FLOAT32.dtype)
     expected = (X - shift) * factor
     np.testing.assert_array_equal(out.get(), expected)
     assert sums.dtype == np.float64
@@ -58,17 +59,17 @@ def test_every_layout_is_shifted_and_scaled(kernel_card, layout, shape):
     np.testing.assert_array_equal(block.get(), X)
 
 
-def test_a_large_offset_is_removed_before_narrowing(kernel_card):
+def test_a_large_offset_is_removed_before_narrowing(card):
     X = 1e9 + normal(50, 3)
-    out = kernel_card.shift(kernel_card.asarray(X), kernel_card.xp.full(3, 1e9), None, FLOAT32.dtype)
+    out = card.shift(card.asarray(X), card.xp.full(3, 1e9), None, FLOAT32.dtype)
     np.testing.assert_array_equal(out.get(), (X - 1e9).astype(np.float32))
 
 
-def test_non_finite_values_reach_the_sums(kernel_card):
+def test_non_finite_values_reach_the_sums(card):
     X = np.ones((300, 4), np.float32)
     X[299, 0], X[7, 1], X[100, 2] = np.nan, -np.inf, 1e6  # the last overflows float16
-    shift = kernel_card.xp.zeros(4, dtype=np.float32)
-    _, sums = kernel_card.shift_and_sum(kernel_card.asarray(X), shift, None, np.dtype(np.float16))
+    shift = card.xp.zeros(4, dtype=np.float32)
+    _, sums = card.shift_and_sum(card.asarray(X), shift, None, np.dtype(np.float16))
     np.testing.assert_array_equal(sums.get(), [np.nan, -np.inf, np.inf, 300])
 
 
@@ -93,6 +94,8 @@ def test_a_wide_block_is_multiplied_in_several_batches(card):
 
 @pytest.mark.parametrize("turned", [False, True])
 def test_eight_bit_products_are_exact(card, turned):
+    if standin.current:
+        standin.card().bias = 0  # The stand-in's applies even to sums that float32 holds.
     X = np.random.default_rng(0).integers(0, 256, (250, 99), dtype=np.uint8)
     rung = card.rungs(X.dtype)[0]
     block = card.shift(card.asarray(X), card.xp.full(99, 255, dtype=np.float32), None, rung.dtype)
@@ -102,30 +105,70 @@ def test_eight_bit_products_are_exact(card, turned):
 
 
 def test_a_rungs_stated_error_holds_on_other_data(card):
-    X = normal(20_000, 40, dtype=np.float32) + normal(20_000, 1, dtype=np.float32)
+    X = (normal(20_000, 40) + normal(20_000, 1)).astype(np.float16).astype(np.float32)
     rung = card.rungs(X.dtype)[0]
-    assert relative_error(card.cross(card.asarray(X), rung).get(), X) < 5 * rung.error + 1e-6
+    assert relative_error(card.cross(card.asarray(X), rung).get(), X) < 2 * rung.error + 1e-6
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns", "sliced"])
-def test_values_on_a_grid_are_multiplied_without_bias(card, layout):
-    X = np.where(normal(4200, 259) > 0, np.float32(1.00048), np.float32(-1.00048))  # TF32 makes these 1
-    rung = card.rungs(np.dtype(np.float16))[0]
-    product = card.cross(LAYOUTS[layout](card.asarray(X)), rung)
-    assert relative_error(product.get(), LAYOUTS[layout](X)) < 5e-5
+def test_values_on_a_grid_are_rounded_without_bias(card, layout):
+    whole = np.where(normal(40_001, 5) > 0, np.float32(1.0003), np.float32(-2.0006))
+    X, block = LAYOUTS[layout](whole).astype(float), LAYOUTS[layout](card.asarray(whole))
+    squares, change, variance, residue = card.round(block, 11, 0).get()
+    errors = block.get() - X
+    assert set(np.unique(block.get())) == {-2 - 2**-9, -2, 1, 1 + 2**-10}
+    np.testing.assert_allclose([squares, residue], [(X**2).sum(axis=0), (errors**2).sum(axis=0)], rtol=1e-6)
+    np.testing.assert_allclose(change, (X * errors).sum(axis=0), atol=1e-4)
+    np.testing.assert_allclose(variance, ((X * errors) ** 2).sum(axis=0), rtol=0.25)
+    assert (abs(change) < 4 * variance**0.5).all()  # To round to nearest would give 130 deviations.
+    assert abs(np.corrcoef(errors / X, rowvar=False) - np.eye(X.shape[1])).max() < 0.025
+
+
+def test_rounding_repeats_with_its_seed(card):
+    def rounded(seed):
+        card.round(block := card.asarray(normal(100, 3, dtype=np.float32)), 11, seed)
+        return block.get()
+
+    np.testing.assert_array_equal(rounded(1), rounded(1))
+    assert 0.2 < (rounded(1) != rounded(101)).mean() < 0.5
+
+
+@pytest.mark.parametrize("width", [65, 99])
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_the_padding_of_odd_widths_does_not_reach_the_product(card, width, dtype):
+    X = np.random.default_rng(0).integers(0, 100, (4500, width)).astype(dtype)
+    for rung in card.rungs(X.dtype):
+        block = card.shift(card.asarray(X), card.xp.zeros(width, dtype=np.float32), None, rung.dtype)
+        assert relative_error(card.cross(block, rung).get(), X) < 3e-5
+
+
+def test_a_long_float32_product_is_summed_in_runs(card):
+    a, b = card.xp.full((3, 1_000_000), 1.1, dtype=np.float32), card.xp.ones((1_000_000, 2), dtype=np.float32)
+    np.testing.assert_allclose(card.matmul(a, b).get(), 1.1e6, rtol=3e-5)
+
+
+def test_a_card_that_truncates_more_gets_shorter_runs():
+    runs = []
+    for bias in 5e-9, 1e-8:
+        with installed(bias=bias):
+            runs.append(cuda.open_device(0).rungs(FLOAT32.dtype)[0].run)
+    assert runs == [2048, 1024]
+
+
+def test_float32_stays_float32_where_cublas_would_make_it_tf32():
+    with installed(tf32="always"):
+        card, X = cuda.open_device(0), normal(64, 64, dtype=np.float32)
+        assert relative_error(card.matmul(card.asarray(X.T), card.asarray(X)).get(), X) < 1e-6
 
 
 @pytest.mark.parametrize(
     ("hardware", "dtype", "names"),
     [
-        ({}, "float32", "tf32 tf32x2 float32 float64"),
-        ({}, "float16", "tf32x2 float32 float64"),
-        ({}, "int16", "tf32x2 float32 float64"),
-        ({"capability": (8, 9)}, "float32", "tf32 float32 float64"),
-        ({"capability": (8, 9)}, "float16", "float32 float64"),
-        ({}, "uint8", "float16 float32 float64"),
-        ({}, "bool", "float16 float32 float64"),
-        ({"tf32": "truncate"}, "float32", "tf32x2 float32 float64"),
+        ({}, "float32", "tf32 float32 float64"),
+        ({}, "float16", "tf32 float32 float64"),
+        ({"capability": (8, 9)}, "int16", "tf32 float32 float64"),
+        ({}, "uint8", "float16 tf32 float32 float64"),
+        ({"bias": 1e-6}, "bool", "float32 float64"),
         ({"tf32": "unsupported"}, "float32", "float32 float64"),
         ({"capability": (7, 5)}, "float32", "float32 float64"),
         ({"capability": (7, 5)}, "int8", "float16 float32 float64"),
@@ -196,12 +239,12 @@ def test_a_triangle_does_not_keep_its_block_alive(machine):
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
-def test_long_sums_of_float32_squares_do_not_drift(kernel_card, monkeypatch, order):
+def test_long_sums_of_float32_squares_do_not_drift(card, monkeypatch, order):
     from gpupca.backends.cuda import columns
 
     monkeypatch.setattr(columns, "THREADS", 1)
     X = np.full((100_003, 3), 1.1, np.float32, order)
-    np.testing.assert_allclose(kernel_card.squares(kernel_card.asarray(X)).get(), (X.astype(float) ** 2).sum(0), 3e-7)
+    np.testing.assert_allclose(card.squares(card.asarray(X)).get(), (X.astype(float) ** 2).sum(0), 3e-7)
 
 
 def test_cholesky_of_an_indefinite_matrix_raises(card):
@@ -209,7 +252,7 @@ def test_cholesky_of_an_indefinite_matrix_raises(card):
         card.cholesky(card.asarray(np.diag([1.0, -1.0])))
 
 
-@pytest.mark.parametrize("fault", ["status", "nan"])
+@pytest.mark.parametrize("fault", ["status", "nan", "error"])
 @pytest.mark.parametrize(
     ("routine", "method"), [("eigh", "eigh"), ("svd", "svd"), ("qr", "triangle"), ("cholesky", "cholesky")]
 )

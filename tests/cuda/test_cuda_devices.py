@@ -30,6 +30,12 @@ def test_no_cupy(machine, monkeypatch):
         assert_unusable(r'CuPy cannot be imported.*pip install "\.\[cuda12\]"')
 
 
+def test_an_old_cupy_is_refused_before_any_kernel_runs(machine, monkeypatch):
+    monkeypatch.setattr(sys.modules["cupy"], "__version__", "13.6.0")
+    assert_unusable("14.2 or later, and this is 13.6.0")
+    assert machine.cards[0].peak == 0
+
+
 def test_no_driver(machine):
     machine.driver = False
     assert_unusable("cudaErrorInsufficientDriver.*nvidia-smi")
@@ -64,10 +70,10 @@ def test_the_current_card_is_the_default_and_is_opened_once(machine):
 
 def test_describe_lists_memory_and_the_rungs_that_passed():
     with installed(2, memory=8 * 10**9) as machine:
-        machine.cards[1].tf32 = "truncate"
+        machine.cards[1].tf32 = "unsupported"
         assert cuda.describe() == [
-            "cuda:0: Stand-in, 8.0 of 8.0 GB free, rungs: float16, tf32, tf32x2, float32, float64",
-            "cuda:1: Stand-in, 8.0 of 8.0 GB free, rungs: float16, tf32x2, float32, float64",
+            "cuda:0: Stand-in, 8.0 of 8.0 GB free, rungs: float16, tf32, float32, float64",
+            "cuda:1: Stand-in, 8.0 of 8.0 GB free, rungs: float16, float32, float64",
         ]
 
 

@@ -30,7 +30,9 @@ def test_usual_data_stays_on_the_first_rung(card, dtype, wide, resident):
     data = data.T if wide else data
     pca = fit(card.asarray(data) if resident else data, svd_solver="gram" if wide else "covariance_eigh")
     assert_promise(pca, data)
-    assert pca.report_.precision == card.rungs(data.dtype)[0].name
+    # Host data this narrow takes longer to arrive than to multiply, so nothing is gained by rounding it.
+    expected = card.rungs(data.dtype)[0].name if resident or dtype == "uint8" else "float32"
+    assert (pca.report_.precision, pca.report_.passes) == (expected, 1 + wide)
 
 
 def two_valued():
@@ -50,9 +52,9 @@ def ill_conditioned():
 
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("make", [two_valued, one_outlier, ill_conditioned])
-def test_data_that_tf32_would_get_wrong_keeps_the_promise(make, monkeypatch):
+def test_data_that_tf32_would_get_wrong_keeps_the_promise(card, make, monkeypatch):
     monkeypatch.setenv("CUPY_TF32", "1")
-    assert_promise(fit(make(), svd_solver="covariance_eigh"), make())
+    assert_promise(fit(card.asarray(make()), svd_solver="covariance_eigh"), make())
 
 
 @pytest.mark.parametrize("solver", ["covariance_eigh", "krylov", "full"])
@@ -107,7 +109,7 @@ def test_orders_past_the_eigensolvers_limit_take_another_route(card, monkeypatch
     assert_promise(pca, data)
 
 
-@pytest.mark.parametrize("fault", ["status", "nan"])
+@pytest.mark.parametrize("fault", ["status", "nan", "error"])
 def test_a_failing_eigensolver_gives_way_to_another(machine, fault):
     cuda.open_device(0)
     machine.failing["eigh"] = fault
@@ -128,4 +130,4 @@ def test_bfloat16_tensors_are_fitted_as_16_bit_floats(card, device):
     pca, values = fit(tensor, device=device), tensor.detach().float().numpy()
     assert_promise(pca, values)
     scores = pca.transform(tensor)
-    np.testing.assert_allclose(scores.numpy(), (values - pca.mean_) @ pca.components_.T, atol=1e-4)
+    np.testing.assert_allclose(scores.detach().numpy(), (values - pca.mean_) @ pca.components_.T, atol=1e-4)

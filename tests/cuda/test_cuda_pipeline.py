@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 
 from gpupca.backends import cuda
-from gpupca.backends.base import Blocks
+from gpupca.backends.base import FLOAT32, Blocks
 
 X = np.random.default_rng(0).integers(0, 100, (30_000, 40)).astype(np.float32)
 
@@ -27,10 +27,10 @@ def doubled(backend, feed):
 
 
 def scatter(backend, feed):
-    rung = backend.rungs(X.dtype)[0]
+    rung = FLOAT32
     shift, total = backend.xp.zeros(40, dtype=np.float32), backend.xp.zeros((40, 40))
     for _, block in feed:
-        if hasattr(block, "toarray"):
+        if hasattr(block, "tocsr"):
             block = backend.matmul(block, backend.xp.eye(40, dtype=np.float32))
         total += backend.cross(backend.shift_and_sum(block, shift, None, rung.dtype)[0], rung)
     return total
@@ -100,7 +100,6 @@ def test_pieces_reach_every_kind_of_sink(card, tmp_path):
 @pytest.mark.parametrize("where", ["host", "device", "sparse"])
 def test_the_host_never_waits_for_a_value_inside_the_loop(machine, where):
     card = cuda.open_device(0)
-    card.rungs(X.dtype)
     matrix = {"host": np.asarray, "device": card.asarray, "sparse": scipy.sparse.csr_array}[where](X)
     before = machine.cards[0].waits
     total = card.fold(blocks(matrix, 5000), scatter, None)
@@ -176,7 +175,6 @@ def test_reads_overlap(card):
 @pytest.mark.parametrize("shortage", ["device", "pinned", "library"])
 def test_out_of_memory_is_a_memory_error_that_frees_the_pool(machine, shortage):
     card, work = cuda.open_device(0), scatter
-    card.rungs(X.dtype)
     if shortage == "device":
         machine.cards[0].limit = X.nbytes // 2
     elif shortage == "pinned":

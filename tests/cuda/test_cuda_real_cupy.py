@@ -148,4 +148,4 @@ def test_the_kernels_compile_for_a_real_card():
             pytest.fail(nvrtc.getProgramLog(program))
         binary = nvrtc.getCUBIN(program)
         nvrtc.destroyProgram(program)
-        assert b"shift_columns" in binary and b"square_columns" in binary
+        assert all(name in binary for name in (b"shift_columns", b"square_columns", b"round_columns"))

@@ -21,6 +21,7 @@ from threadpoolctl import threadpool_info
 
 from gpupca import PCA, IncrementalPCA
 from gpupca.backends.cpu import CPU
+from gpupca.backends.workers import Workers
 from gpupca.errors import BadValue, DeviceError
 from gpupca.sources import graphs
 from tests import standin
@@ -238,9 +239,21 @@ def test_workers_use_their_cards(solver, kind):
         lazy = da.from_array(X, (100, X.shape[1]))
         if kind != "host":
             lazy = lazy.map_blocks(cuda.open_device(0).asarray, meta=lazy._meta)
-        pca = assert_as_one_machine(X, lazy, svd_solver=solver, weights=np.linspace(1, 2, X.shape[0]))
+        device = "cuda" if kind == "host" else "auto"
+        pca = assert_as_one_machine(X, lazy, svd_solver=solver, weights=np.linspace(1, 2, X.shape[0]), device=device)
         assert pca.report_.device == "dask (cuda)"
         assert machine.cards[0].peak > 100 * X.shape[1]
+
+
+@pytest.mark.parametrize(("repays", "device"), [(True, "dask (cuda)"), (False, "dask (cpu)")])
+def test_auto_uses_a_card_only_for_a_job_that_repays_it(monkeypatch, repays, device):
+    monkeypatch.setattr("gpupca.engine.planning.repays_card", lambda *_: repays)
+    with standin.installed():
+        assert PCA(2).fit(da.from_array(TALL)).report_.device == device
+
+
+def test_workers_that_share_a_host_do_not_all_claim_its_card(client):
+    assert client.submit(Workers, "auto", True, None, TALL.dtype).result().device == "cpu"
 
 
 def test_the_other_local_schedulers_work():

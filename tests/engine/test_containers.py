@@ -56,12 +56,11 @@ def test_whitened_nulls(held):
     assert_allclose(scores.std(axis=0, ddof=1), [1, 1, 1, 0, 0, 0])
 
 
-@only(but("csr", "csc"))
 def test_integers_too_long_for_float64_are_kept_or_refused(held):
     steps = np.rint(X * 300).astype(np.int64)
     steps -= steps.sum(axis=0) // len(steps)  # The model's mean is a float64, which can then be nearly exact.
     times = steps + 1_700_000_000_000_000_000
-    if held.name.endswith(("objects", "masked dataset", "netcdf", "masked dask", "nullable dask")):
+    if held.name.endswith(("csr", "csc", "objects", "masked dataset", "netcdf", "masked dask", "nullable dask")):
         with pytest.raises(ValueError, match="Column 0 holds integers"):
             held.fit(times)
         return
@@ -82,7 +81,6 @@ def test_gaps(held, missing):
     assert_allclose(held.own(pca.transform(held(holed))), expected, atol=1e-9)
 
 
-@only(but("csr", "csc"))
 def test_a_constant_column_with_gaps_gives_no_component(held):
     holed = np.c_[X, np.full(len(X), 7.3)]
     holed[::7, 3] = np.nan
@@ -119,7 +117,7 @@ def test_scores_beyond_float32_are_right_or_refused(held, missing):
 
 # Python's objects are converted whole, as is each chunk of a Dask array, and tall CSC must be turned.
 # A cluster's memory is its workers', which tests/distributed measures.
-@only(but("lists", "objects", "rows", "masked dask", "nullable dask", "dask frame", "csc", "shards", "cluster"))
+@only(but("lists", "objects", "rows", "masked dask", "nullable dask", "dask frame", "csc", "cluster"))
 def test_memory(held):
     tall, memory = np.tile(known(1000, [9, 7, 5, 3], 16), (120, 1)), 4e6
     tall[5, 5] = np.nan

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpupca import PCA, BadValue
+from gpupca.engine import fitting
 from gpupca.formats import holding, scan, scanning, views
 from gpupca.sources.sparse import dense
 from tests.formats.reading import labels, read
@@ -14,7 +15,6 @@ from tests.formats.saving import FORMATS, save
 from tests.truth import assert_promise, known
 
 X = known(2_100, [9, 5, 3, 2], 4)
-DENSE = [name for name in FORMATS if not name.startswith(("cs", "sparse"))]
 TICKS = np.random.default_rng(0).integers(1, 900, (2_100, 3))
 TIMES = TICKS + np.array([1_700_000_000_000_000_001, 0, 0])
 
@@ -73,20 +73,20 @@ def test_a_pattern_reads_each_file_once(saved, tmp_path):
     assert_array_equal(read(tmp_path / "**" / "*"), X[:20])
 
 
-@pytest.mark.parametrize("saved", DENSE, indirect=True)
 def test_long_integers_keep_their_digits(saved):
     path = saved(TIMES)
     try:
         pca = PCA(device="cpu")
         scores = pca.fit_transform(path)
     except ValueError as error:
-        assert scan(path).matrix().nonzeros and "float64" in str(error)  # Sparse products have no room for them.
+        assert path.name.startswith(("cs", "sparse")) and "float64" in str(
+            error
+        )  # Sparse products have no room for them.
     else:
         assert_allclose(pca.explained_variance_, np.linalg.eigvalsh(np.cov(TICKS.T))[::-1], rtol=1e-8)
         assert_allclose(np.diff(scores, axis=0), np.diff(TICKS, axis=0) @ pca.components_.T, atol=1e-8)
 
 
-@pytest.mark.parametrize("saved", DENSE, indirect=True)
 def test_long_integers_beside_a_shard_of_floats_are_refused(saved):
     paths = [saved(TIMES, "1"), saved(np.c_[TIMES[:, 0] // 1024 * 1024, X[:, :2]], "2")]
     with pytest.raises(ValueError, match="float64"):
@@ -112,6 +112,14 @@ def test_a_file_that_changes_is_not_mixed_with_the_old_one(saved, how):
         assert f"{path.name} has changed" in str(error)
     else:
         assert_array_equal(np.vstack([dense(piece) for piece in pieces]), X)
+
+
+def test_a_file_replaced_between_the_fit_and_its_scores(tmp_path, monkeypatch):
+    path, other = save(tmp_path, "a.npy", X), save(tmp_path, "a.npy", X + 5, "new")
+    transform = fitting.transform
+    monkeypatch.setattr(fitting, "transform", lambda *given: other.replace(path) and transform(*given))
+    with pytest.raises(ValueError, match="has changed"):
+        PCA(2, device="cpu").fit_transform(path)
 
 
 def test_labels_are_not_taken_from_another_file(tmp_path):

@@ -13,7 +13,7 @@ from gpupca import PCA
 from gpupca.formats import mtx, refusals, scan, views
 from gpupca.formats.text import lines, reader
 from tests.formats.reading import labels, read
-from tests.formats.saving import FORMATS, IN_BLOCKS, h5ad, save
+from tests.formats.saving import FORMATS, IN_BLOCKS, h5ad, hdf5, save
 from tests.truth import peak_of
 
 MEMORY = 8_000_000
@@ -40,7 +40,8 @@ def peak_of_refusal(path, message):
 def test_one_large_file(tmp_path, name):
     path = save(tmp_path, name, np.tile(COUNTS, (15, 1)))
     scan(path)  # Its reader is imported now, and not counted.
-    check_fit(path, 15)
+    pca = check_fit(path, 15)
+    assert peak_of(lambda: pca.transform(path, out=tmp_path / "scores.npy"))[1] < MEMORY
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -64,6 +65,32 @@ def test_sparse_rows_of_very_uneven_length(tmp_path, form, choice):
     assert peak_of(lambda: pca.fit(scan(tmp_path / "a.h5ad", **choice)))[1] < 2 * MEMORY
     scatter = (X.T @ X).toarray() - 100_000 * np.outer(means, means)
     assert_allclose(pca.explained_variance_, np.linalg.eigvalsh(scatter)[:-3:-1] / 99_999)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("a.h5", lambda path, X: hdf5(path, X, chunks=X.shape, compression=1)),
+        ("a.h5ad", lambda path, X: h5ad(path, sp.csr_array(X), chunks=(X.size,), maxshape=(None,), compression=1)),
+        ("a.zarr", lambda path, X: zarr.create_array(path, data=X, chunks=X.shape)),
+        ("v5.mat", FORMATS["v5.mat"]),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_chunk_that_is_larger_than_the_budget_is_announced(tmp_path, name, write):
+    write(tmp_path / name, COUNTS)
+    pca = PCA(3, memory="2MB", device="cpu").fit(tmp_path / name)
+    for job in pca.set_params(memory="1MB").transform, pca.fit:
+        with pytest.raises(UserWarning, match=rf"{name} can be read only 1\.3 MB at a time"):
+            job(tmp_path / name)
+
+
+def test_a_small_sparse_file_is_loaded_if_there_is_room(tmp_path):
+    found = scan(save(tmp_path, "csr.h5ad", COUNTS))
+    for memory, on_disk in (MEMORY, True), (None, False):
+        pca = PCA(3, memory=memory, device="cpu").fit(found)
+        assert found.matrix().on_disk == on_disk
+        assert_allclose(pca.explained_variance_, SCATTER / (1 - 1 / len(COUNTS)))
 
 
 @pytest.mark.parametrize("above", [0, 3_000])

@@ -3,28 +3,30 @@
 It computes with NumPy, and refuses what CuPy refuses. It shows nothing about speed.
 """
 
+import os
 import sys
 from contextlib import contextmanager
+from unittest.mock import patch
 
-from tests.standin import machine, modules
+from tests.standin import libraries, machine, modules
 
 BACKEND = "gpupca.backends.cuda."
 _bound = {}  # the backend's modules as imported over the stand-in, kept from one use to the next
 
 
 @contextmanager
-def installed(cards=1, *, compiled=False, **card):
+def installed(cards=1, **card):
     """Make `import cupy` give the stand-in, and yield its Machine, through which tests inject faults.
 
-    With `compiled`, kernels run their own CUDA C, built for the host, instead of a NumPy model of it.
-    Other keywords set the fields of each Card.
+    Keywords set the fields of each Card.
     """
     before, outer = _remove_modules(), machine.current
     _add_modules(modules.MODULES | _bound)
-    machine.current = machine.Machine([machine.Card(i, **card) for i in range(cards)], compiled)
+    machine.current = machine.Machine([machine.Card(i, **card) for i in range(cards)])
     _forget_cards()
     try:
-        yield machine.current
+        with patch.dict(os.environ, CUPY_CACHE_IN_MEMORY="1"):  # It fills no kernel cache.
+            yield machine.current
     finally:
         _forget_cards()
         _bound.update({name: module for name, module in _remove_modules().items() if name.startswith(BACKEND)})
@@ -34,7 +36,9 @@ def installed(cards=1, *, compiled=False, **card):
 
 def _forget_cards():
     if backend := sys.modules.get(BACKEND + "backend"):
-        backend.opened.cache_clear()
+        backend.OPENED.clear()
+        backend.FAILED.clear()
+        backend.products._float32 = libraries.CUBLAS["CUBLAS_COMPUTE_32F"]
 
 
 def _remove_modules():

@@ -102,6 +102,7 @@ class ndarray:
             stream.synchronize()
             self._memory.card.waits += 1
         if out is None:
+            self._memory.card.downloaded += self.nbytes
             return self._values.copy(order)
         self._queue(out, stream, upload=False)
         if blocking:

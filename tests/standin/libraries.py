@@ -14,15 +14,20 @@ CUBLAS = {
     "CUBLAS_OP_N": 0,
     "CUBLAS_OP_T": 1,
     "CUBLAS_COMPUTE_32F": 68,
+    "CUBLAS_COMPUTE_32F_PEDANTIC": 69,
     "CUBLAS_COMPUTE_64F": 70,
     "CUBLAS_COMPUTE_32F_FAST_TF32": 77,
     "CUBLAS_GEMM_DEFAULT": -1,
 }
 _DTYPES = {0: np.float32, 1: np.float64, 2: np.float16}
-_SUPPORTED = {(68, 0, 0), (68, 2, 0), (77, 0, 0), (70, 1, 1)}  # compute, input and output types
+_SUPPORTED = {(68, 0, 0), (68, 2, 0), (69, 0, 0), (77, 0, 0), (70, 1, 1)}  # compute, input and output types
 
 
 class CUBLASError(RuntimeError):
+    pass
+
+
+class CUSOLVERError(RuntimeError):
     pass
 
 
@@ -54,10 +59,12 @@ def gemmStridedBatchedEx(
     c = stack(C, Ctype, m, n, ldc, strideC, False)
     a = stack(A, Atype, m, k, lda, strideA, transa).astype(c.dtype, copy=False)
     b = stack(B, Btype, k, n, ldb, strideB, transb).astype(c.dtype, copy=False)
-    if computeType == 77:
+    if computeType == 77 or (computeType == 68 and card.tf32 == "always"):
         a, b = (to_tf32(x, truncate=card.tf32 == "truncate") for x in (a, b))
     scalar = ctypes.c_double if computeType == 70 else ctypes.c_float
     alpha, beta = scalar.from_address(alpha).value, scalar.from_address(beta).value
+    if computeType == 77 or Atype == 2:
+        alpha *= 1 - card.bias * k
     with np.errstate(all="ignore"):
         c[...] = alpha * (a @ b) + (beta * c if beta else 0)
 
@@ -85,6 +92,8 @@ def factorisation(name):
 
     def run(matrix, *args, **options):
         fault = machine.current.failing.get(name)
+        if fault == "error":
+            raise CUSOLVERError("CUSOLVER_STATUS_INTERNAL_ERROR")
         if fault == "nan" or not np.isfinite(matrix).all() or (name == "eigh" and not matrix.any((-2, -1)).all()):
             return spoiled(matrix, args, options, np.nan)
         try:

@@ -32,12 +32,16 @@ class Card:
     id: int
     memory: int = 16 * 2**30
     capability: tuple = (9, 0)
-    tf32: str = "round"  # or "truncate", or "unsupported"
+    tf32: str = "round"  # or "truncate", or "unsupported", or "always", even for plain float32
+    bias: float = 5e-9  # by which tensor cores shrink a sum, for each of its terms
+    idle: int = 0  # bytes in the pool that nothing uses
     limit: int = 0  # the pool's
     used: int = 0
     peak: int = 0
     waits: int = 0  # times that the host waited for a value
     pool_freed: int = 0
+    uploaded: int = 0  # bytes
+    downloaded: int = 0
 
     def __post_init__(self):
         self.null_stream = Stream(card=self)
@@ -55,10 +59,9 @@ class _Thread(threading.local):
 @dataclass
 class Machine:
     cards: list
-    compiled: bool = False
     driver: bool = True
     missing: set = field(default_factory=set)  # libraries: "cublas", "cusolver", "nvrtc"
-    failing: dict = field(default_factory=dict)  # factorisation -> "status" or "nan"
+    failing: dict = field(default_factory=dict)  # factorisation -> "status", "nan" or "error"
     pinned_limit: float = float("inf")
     pinned: int = 0  # bytes ever pinned
     thread: _Thread = field(default_factory=_Thread)
@@ -182,6 +185,8 @@ class Stream:
             ctypes.memmove(*ends, size)
 
         with _queues:
+            self.card.uploaded += size * upload
+            self.card.downloaded += size * (not upload)
             self.queue.append(land)
             self.queued += 1
 
@@ -222,7 +227,7 @@ class Event:
 
 class MemoryPool:
     def free_bytes(self):
-        return 0
+        return card().idle
 
     def used_bytes(self):
         return card().used

@@ -60,7 +60,9 @@ def array(obj, dtype=None, copy=True, order="K"):
         return ndarray(np.array(obj._values, dtype, copy=True if copy or not here else None, order=order))
     if isinstance(obj, list | tuple) and obj and all(isinstance(item, ndarray) for item in obj):
         obj = arrays.values_of(obj)
-    return ndarray(np.array(obj, dtype, order=order))
+    values = np.array(obj, dtype, order=order)
+    machine.card().uploaded += values.nbytes
+    return ndarray(values)
 
 
 def asarray(a, dtype=None, order=None):
@@ -75,6 +77,11 @@ def _of_array(function):
         return call(function, a, *args, **options)
 
     return strict
+
+
+def as_strided(x, shape, strides):
+    root = machine.owner(x._values)
+    return ndarray(np.ndarray(shape, x.dtype, root.ravel("K").view(np.uint8), x.data.ptr - root.ctypes.data, strides))
 
 
 def from_dlpack(array):
@@ -108,6 +115,7 @@ CONTENTS = {
         **{name: partial(call, getattr(np, name)) for name in MAKERS},
         **{name: getattr(np, name) for name in SHARED},
         **_named(ndarray, array, asarray, empty, empty_like, from_dlpack, arrays.matmul, kernels.RawKernel),
+        "__version__": "14.2.0",
         "dot": arrays.matmul,
         **{name: _of_array(getattr(np, name)) for name in ("ascontiguousarray", "asfortranarray", "where")},
         "asnumpy": lambda a: a.get() if isinstance(a, ndarray) else np.asarray(a),
@@ -120,20 +128,24 @@ CONTENTS = {
         "norm": _function(np.linalg.norm),
         "LinAlgError": np.linalg.LinAlgError,
     },
+    "cupy.lib": {},
+    "cupy.lib.stride_tricks": _named(as_strided),
     "cupy.random": _named(default_rng),
     "cupy.cuda": _named(machine.Device, machine.Event, machine.Stream, machine.get_current_stream),
     "cupy.cuda.device": _named(libraries.get_cublas_handle),
     "cupy.cuda.memory": _named(machine.OutOfMemoryError),
     "cupy.cuda.runtime": _RUNTIME,
     "cupyx": _named(libraries.errstate, machine.empty_pinned),
+    "cupyx.cusparse": _named(sparse.sparseToDense),
     "cupyx.scipy": {},
-    "cupyx.scipy.sparse": _named(sparse.issparse, sparse.spmatrix, sparse.csr_matrix, sparse.csc_matrix),
+    "cupyx.scipy.sparse": _named(sparse.issparse, sparse.spmatrix, sparse.csr_matrix, sparse.csc_matrix, sparse.vstack),
     "cupy_backends": {},
     "cupy_backends.cuda": {},
     "cupy_backends.cuda.api": {},
     "cupy_backends.cuda.api.runtime": _RUNTIME,
     "cupy_backends.cuda.libs": {},
     "cupy_backends.cuda.libs.cublas": libraries.CUBLAS | _named(libraries.CUBLASError, libraries.gemmStridedBatchedEx),
+    "cupy_backends.cuda.libs.cusolver": _named(libraries.CUSOLVERError),
 }
 
 

@@ -13,6 +13,16 @@ def issparse(x):
     return isinstance(x, spmatrix)
 
 
+def sparseToDense(x):
+    if not x.has_canonical_format:
+        raise machine.Misuse("sparseToDense does not add duplicates")
+    return ndarray(x._scipy().toarray(order="F"))
+
+
+def vstack(blocks, format=None):
+    return csr_matrix(scipy.sparse.vstack([block._scipy() for block in blocks], format))
+
+
 class spmatrix:
     __array_priority__ = 101
     ndim = 2
@@ -80,10 +90,6 @@ class spmatrix:
     def tocoo(self):
         entries = self._scipy().tocoo(copy=True)
         return SimpleNamespace(row=wrap(entries.row), col=wrap(entries.col), data=wrap(entries.data))
-
-    def toarray(self, order=None):
-        machine.card().waits += 1  # it always looks for duplicates
-        return ndarray(self._scipy().toarray(order=order))
 
     def sum_duplicates(self):
         if not self.has_canonical_format:

@@ -4,7 +4,6 @@ import math
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from functools import cache
 from typing import Any
 
 import cupy
@@ -16,6 +15,16 @@ from gpupca.backends.cuda import columns, linalg, pipeline, products, rungs, spa
 DATA_CENTRE = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}  # compute capabilities with fast float64
 # The CUDA libraries have no common class for running out of memory, but name the status in their messages.
 OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "_STATUS_ALLOC_FAILED")
+_IDLE_BYTES = 2**24  # that may stay in the pool after a job, so that small jobs do not wait for the driver
+
+OPENED: dict[int, "Cuda"] = {}
+FAILED: dict[int, str] = {}  # why a card's probe failed
+
+
+def check_version() -> None:
+    """Older releases lack what we use, or pass kernels' arguments otherwise, which can end a process's use of CUDA."""
+    if tuple(map(int, cupy.__version__.split(".")[:2])) < (14, 2):
+        raise ImportError(f"gpupca needs 14.2 or later, and this is {cupy.__version__}")
 
 
 def card_count() -> int:
@@ -26,17 +35,19 @@ def current_card() -> int:
     return cupy.cuda.runtime.getDevice()
 
 
-@cache
 def opened(index: int) -> "Cuda":
     """The card's backend. CuPy loads the toolkit's libraries late, so use each of them once."""
+    if index in OPENED:
+        return OPENED[index]
     backend = Cuda(index)
     with backend.active():
+        products.test_float32()
         block = backend.asarray(np.array([[4.0, 1.0], [1.0, 3.0]]))
         block = backend.shift(block, backend.asarray(np.ones(2)), None, FLOAT64.dtype)
         values = backend.to_host(backend.eigh(backend.cross(block, FLOAT64), 2)[0])
     if not np.allclose(values, [9, 4]):
         raise ArithmeticError(f"a probe gave the eigenvalues {values}, not 9 and 4")
-    return backend
+    return OPENED.setdefault(index, backend)
 
 
 class Cuda:
@@ -55,11 +66,12 @@ class Cuda:
         self.block_bytes = min(2**29, self.total_memory // 64)
         # The eigensolver needs six matrices beside the one that it is given.
         self.largest_order = min(linalg.LARGEST_ORDER, math.isqrt(self.total_memory // (8 * 8)))
+        self.has_run: set[str] = set()  # kinds of job
         self._tested: dict[Rung, Rung | None] = {}
 
     def describe(self) -> str:
         with self.active():
-            passed = [rung.name for rung in map(self._test, (rungs.FLOAT16, rungs.TF32, rungs.SPLIT)) if rung]
+            passed = [rung.name for rung in map(self._test, (rungs.FLOAT16, rungs.TF32)) if rung]
             memory = f"{self.free_memory() / 1e9:.1f} of {self.total_memory / 1e9:.1f} GB free"
         return f"{self.name}: {self.model}, {memory}, rungs: {', '.join([*passed, FLOAT32.name, FLOAT64.name])}"
 
@@ -85,19 +97,22 @@ class Cuda:
         with cupy.cuda.Device(self.index):
             pool = cupy.get_default_memory_pool()
             free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+            if free < self.total_memory // 4 and not _allocates_from(pool):
+                return self.total_memory // 4  # Another's pool, such as RMM's, may hold idle memory that we cannot see.
             limit = pool.get_limit()
             return max(min(free, limit - pool.used_bytes()), 0) if limit else free
 
+    def release_memory(self) -> None:
+        """PyTorch, JAX and other processes cannot use what lies idle in CuPy's pool."""
+        with cupy.cuda.Device(self.index):
+            if (pool := cupy.get_default_memory_pool()).free_bytes() > _IDLE_BYTES:
+                pool.free_all_blocks()
+
     def rungs(self, dtype: np.dtype[Any]) -> tuple[Rung, ...]:
-        if dtype.itemsize == 1:
-            tensor = [rungs.FLOAT16]
-        else:
-            tensor = [rungs.SPLIT] if dtype.itemsize == 2 else [rungs.TF32, rungs.SPLIT]
+        tensor = [rungs.FLOAT16, rungs.TF32] if dtype.itemsize == 1 else [rungs.TF32]
         return (*filter(None, map(self._test, tensor)), FLOAT32, FLOAT64)
 
     def _test(self, rung: Rung) -> Rung | None:
-        if rung == rungs.SPLIT and self.capability not in DATA_CENTRE:
-            return None  # elsewhere, two TF32 products take as long as one in float32
         if rung not in self._tested:
             with self.active():
                 self._tested[rung] = rungs.tested(rung, self.capability)
@@ -130,6 +145,9 @@ class Cuda:
     def squares(self, block: Array) -> Array:
         return columns.squares(block)
 
+    def round(self, block: Array, bits: int, seed: int) -> Array:
+        return columns.round_at_random(block, bits, seed)
+
     def cross(self, block: Array, rung: Rung) -> Array:
         return rungs.cross(block.astype(rung.dtype, copy=False), rung)
 
@@ -143,6 +161,15 @@ class Cuda:
     svd = staticmethod(linalg.svd)
     triangle = staticmethod(linalg.triangle)
     cholesky = staticmethod(linalg.cholesky)
+
+
+def _allocates_from(pool: Any) -> bool:
+    before = pool.used_bytes()
+    try:
+        probe = cupy.empty(1)
+    except MemoryError:
+        return True
+    return pool.used_bytes() >= before + probe.nbytes
 
 
 def _speeds(capability: tuple[int, int], processors: int) -> Speeds:

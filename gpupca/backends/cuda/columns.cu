@@ -74,3 +74,52 @@ extern "C" __global__ void square_columns(
     }
     sums[at.column * lanes + at.lane] = total;
 }
+
+// Mixes the bits of a counter, so that neighbouring counts give unrelated numbers.
+__device__ inline unsigned int scramble(unsigned int x) {
+    x = (x ^ (x >> 16)) * 0x85ebca6bu;
+    x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+    return x ^ (x >> 16);
+}
+
+// Rounds floats in place: a random number is added to the bits that are then dropped.
+// `sums` holds three arrays: of x * x, of x * e and of e * e, for values x and their errors e.
+extern "C" __global__ void round_columns(
+    float* __restrict__ block, Index rows, Index columns, Index row_stride, Index column_stride,
+    Index lanes, Index down, double* __restrict__ sums, Index dropped, Index seed)
+{
+    const Place at(columns, lanes, down);
+    if (at.column >= columns || at.lane >= lanes) return;
+    block += at.column * column_stride;
+    const unsigned int low = (1u << dropped) - 1, key = scramble((unsigned int)at.column + 1);
+    double squares = 0, change = 0, residue = 0;
+    for (Index first = at.lane; first < rows; first += RUN * lanes) {
+        float values[RUN];
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) {
+            const Index row = first + i * lanes;
+            values[i] = row < rows ? block[row * row_stride] : 0.0f;
+        }
+        float run_squares = 0, run_change = 0, run_residue = 0;
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) {
+            const Index row = first + i * lanes;
+            if (row < rows) {
+                const unsigned int random = scramble(scramble((unsigned int)(seed + row)) ^ key) & low;
+                const float rounded = __uint_as_float((__float_as_uint(values[i]) + random) & ~low);
+                const float error = rounded - values[i];
+                block[row * row_stride] = rounded;
+                run_squares += values[i] * values[i];
+                run_change += values[i] * error;
+                run_residue += error * error;
+            }
+        }
+        squares += run_squares;
+        change += run_change;
+        residue += run_residue;
+    }
+    sums += at.column * lanes + at.lane;
+    sums[0] = squares;
+    sums[columns * lanes] = change;
+    sums[2 * columns * lanes] = residue;
+}

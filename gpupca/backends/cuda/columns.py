@@ -1,4 +1,4 @@
-"""Launches the kernels of columns.cu, which cast, shift, scale and sum a block in one reading."""
+"""Launches the kernels of columns.cu, each of which reads a block once."""
 
 from functools import cache
 from importlib.resources import files
@@ -8,6 +8,7 @@ import cupy
 import numpy as np
 
 from gpupca.backends.base import Array
+from gpupca.backends.cuda.products import padded
 
 C_TYPES = {
     "bool": "bool",
@@ -51,23 +52,21 @@ def shifted(block: Array, shift: Array, factor: Array | None, dtype: np.dtype[An
     if shift.shape != block.shape[1:] or (factor is not None and factor.shape != shift.shape):
         raise ValueError(f"A block of shape {block.shape} needs one shift and one factor for each column.")
     kernel = _kernel("shift_columns", block.dtype, shift.dtype, out.dtype)
-    return out, _sweep(kernel, block, shift, factor, out, *_strides(out))
+    null = np.uint64(0)
+    return out, _sweep(kernel, block, shift, null if factor is None else factor, out, *_strides(out))[0]
 
 
 def squares(block: Array) -> Array:
-    """Float32 is squared as it is: the TF32 rung asks this of every block, and most cards are slow at float64."""
-    math = block.dtype if block.dtype == np.float32 else np.dtype(np.float64)
-    return _sweep(_kernel("square_columns", block.dtype, math, math), block).sum(axis=1)
+    """Float32 and float16 are squared in float32: fits ask this of every block, and most cards are slow at float64."""
+    math = np.dtype(np.float32 if block.dtype in (np.float16, np.float32) else np.float64)
+    return _sweep(_kernel("square_columns", block.dtype, math, math), block)[0].sum(axis=1)
 
 
-def halves(block: Array) -> tuple[Array, Array]:
-    """A float32 block as the leading 11 bits of each value, which TF32 holds exactly, and the rest."""
-    if _runs_down(block):  # CuPy's own kernels run along rows
-        high, low = halves(block.T)
-        return high.T, low.T
-    high, low = _aligned_like(block, block.dtype), _aligned_like(block, block.dtype)
-    cupy.bitwise_and(block.view(np.uint32), np.uint32(0xFFFFE000), out=high.view(np.uint32))
-    return high, cupy.subtract(block, high, out=low)
+def round_at_random(block: Array, bits: int, seed: int) -> Array:
+    """As `Backend.round`. The lanes' sums are independent, so their squares add up to the variance of the total."""
+    kernel = _kernel("round_columns", block.dtype, block.dtype, block.dtype)
+    squares, change, residue = _sweep(kernel, block, np.int64(24 - bits), np.int64(seed), results=3)
+    return cupy.stack([squares, change, change * change, residue]).sum(axis=2)
 
 
 @cache
@@ -75,15 +74,16 @@ def _kernel(name: str, stored: np.dtype[Any], math: np.dtype[Any], out: np.dtype
     return cupy.RawKernel(source(stored.name, math.name, out.name), name)
 
 
-def _sweep(kernel: Any, block: Array, *rest: object) -> Array:
+def _sweep(kernel: Any, block: Array, *rest: object, results: int = 1) -> Array:
+    """Partial sums, of shape (results, columns, lanes)."""
     rows, columns = block.shape
     if not block.size:
-        return cupy.zeros((columns, 1), dtype=np.float64)
+        return cupy.zeros((results, columns, 1), dtype=np.float64)
     down = _runs_down(block)
     lanes = min(max(THREADS // columns, WARP if down else 1), -(-rows // WARP))
-    sums = cupy.empty((columns, lanes), dtype=np.float64)
+    sums = cupy.empty((results, columns, lanes), dtype=np.float64)
     layout = np.int64(rows), np.int64(columns), *_strides(block), np.int64(lanes), np.int64(down)
-    kernel((-(-sums.size // GROUP),), (GROUP,), (block, *layout, sums, *rest))
+    kernel((-(-columns * lanes // GROUP),), (GROUP,), (block, *layout, sums, *rest))
     return sums
 
 
@@ -100,5 +100,4 @@ def _aligned_like(block: Array, dtype: np.dtype[Any]) -> Array:
     if _runs_down(block):
         return _aligned_like(block.T, dtype).T
     rows, columns = block.shape
-    padding = -columns % (16 // np.dtype(dtype).itemsize) if columns > 64 else 0
-    return cupy.empty((rows, columns + padding), dtype=dtype)[:, :columns]
+    return cupy.empty((rows, padded(columns, np.dtype(dtype))), dtype=dtype)[:, :columns]

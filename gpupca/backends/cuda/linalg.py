@@ -6,6 +6,7 @@ from typing import Any
 import cupy
 import cupyx
 import numpy as np
+from cupy_backends.cuda.libs import cusolver
 
 from gpupca.backends.base import Array
 
@@ -14,7 +15,7 @@ LARGEST_ORDER = 26_000  # cuSOLVER's eigensolver is reported to stop near 26,700
 
 def eigh(matrix: Array, count: int, enough: float = np.inf) -> tuple[Array, Array]:
     order = len(matrix)
-    if not matrix.any():  # cuSOLVER has given NaN for this one
+    if _is_zero(matrix):  # cuSOLVER has given NaN for this one
         return cupy.zeros(count), cupy.eye(order, count)
     values, vectors = checked(cupy.linalg.eigh, matrix)
     # Copies, because a view would keep all the vectors alive, and be copied at each product.
@@ -22,7 +23,7 @@ def eigh(matrix: Array, count: int, enough: float = np.inf) -> tuple[Array, Arra
 
 
 def svd(matrix: Array) -> tuple[Array, Array]:
-    if not matrix.any():
+    if _is_zero(matrix):
         return cupy.zeros(min(matrix.shape)), cupy.eye(matrix.shape[1], min(matrix.shape))
     _, values, rows = checked(cupy.linalg.svd, matrix, full_matrices=False)
     return values, rows.T
@@ -36,10 +37,20 @@ def cholesky(matrix: Array) -> Array:
     return checked(cupy.linalg.cholesky, matrix).T
 
 
+# CuPy compiles `any` and `all` at their first use, for seconds each. Its `max`, `min` and `sum` come compiled.
+def _is_zero(matrix: Array) -> bool:
+    return bool(matrix.max() == 0 and matrix.min() == 0)
+
+
 def checked(factorise: Callable[..., Any], matrix: Array, **options: object) -> Any:
-    with cupyx.errstate(linalg="raise"):
-        result = factorise(matrix, **options)
-    if not all(cupy.isfinite(part).all() for part in (result if isinstance(result, tuple) else [result])):
+    try:
+        with cupyx.errstate(linalg="raise"):
+            result = factorise(matrix, **options)
+    except cusolver.CUSOLVERError as error:
+        if "ALLOC_FAILED" in str(error):
+            raise
+        raise np.linalg.LinAlgError(f"cuSOLVER's {factorise.__name__} failed with {error}") from error
+    if not all(np.isfinite(float(part.sum())) for part in (result if isinstance(result, tuple) else [result])):
         raise np.linalg.LinAlgError(
             f"cuSOLVER's {factorise.__name__} gave NaN or infinity for a matrix of shape {matrix.shape}. "
             'Try device="cpu".'

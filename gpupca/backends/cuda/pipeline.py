@@ -46,7 +46,7 @@ def feed(blocks: Blocks) -> Pass:
     first = deque([blocks.read(blocks.spans[0])])  # popped, so that this frame does not hold it all pass
     if resident(first[0]):
         for span in blocks.spans:
-            yield span, place(first.pop() if first else blocks.read(span))
+            yield span, _tidy(place(first.pop() if first else blocks.read(span)))
         return
     with closing(_read_ahead(blocks, first)) as reads, closing(Ring()) as ring:
         arrive = _upload(ring, next(reads))
@@ -79,12 +79,13 @@ def _read_ahead(blocks: Blocks, first: deque[Array]) -> Generator[Array, None, N
 
     def read(span: slice) -> Array:
         with cupy.cuda.Device(card), stream:  # a later shard may be on the card
-            return blocks.read(span)
+            block = blocks.read(span)
+            return block if resident(block) else _tidy(block)
 
     threads = ThreadPoolExecutor(READ_AHEAD, "gpupca-read")
     try:
         ahead = deque(threads.submit(read, span) for span in blocks.spans[1 : 1 + READ_AHEAD])
-        yield first.pop()
+        yield _tidy(first.pop())
         for span in blocks.spans[1 + READ_AHEAD :]:
             ahead.append(threads.submit(read, span))
             yield ahead.popleft().result()
@@ -94,12 +95,15 @@ def _read_ahead(blocks: Blocks, first: deque[Array]) -> Generator[Array, None, N
         threads.shutdown(cancel_futures=True)
 
 
+def _tidy(block: Array) -> Array:
+    return sparse.tidy(block) if hasattr(block, "nnz") else block
+
+
 def _upload(ring: Ring, block: Array) -> Callable[[], Array]:
     """Start to copy a block. The function returned gives it on the card."""
     if resident(block):
-        return lambda: place(block)
+        return lambda: _tidy(place(block))
     if scipy.sparse.issparse(block):
-        block = sparse.tidy(block)
         copies = [ring.upload(part, dtype) for part, dtype in sparse.parts(block)]
         return lambda: sparse.assemble([ring.finish(copy) for copy in copies], block.format, block.shape)
     block = np.asarray(block)

@@ -3,8 +3,11 @@
 This is the only file that calls cuBLAS directly.
 """
 
+from typing import Any
+
 import cupy
 import numpy as np
+from cupy.lib.stride_tricks import as_strided
 from cupy_backends.cuda.api import runtime
 from cupy_backends.cuda.libs import cublas
 
@@ -15,7 +18,28 @@ from gpupca.backends.base import Array
 RUN = 2048
 LONGEST = 2**31 - 1  # cuBLAS counts in 32 bits
 
+_LONG_SUM = 4 * RUN  # terms, from which a float32 product with a small result is also cut into runs
+_ALIGNMENT = 16  # bytes; cuBLAS's fast kernels need rows that start and end at multiples of it
+_SHORT_ROW = 64  # values; padding would add too much to these
+
 _TYPES = {2: runtime.CUDA_R_16F, 4: runtime.CUDA_R_32F, 8: runtime.CUDA_R_64F}
+_float32 = cublas.CUBLAS_COMPUTE_32F
+
+
+def test_float32() -> None:
+    """Settings such as NVIDIA_TF32_OVERRIDE=1 may give float32 products to TF32. The pedantic type forbids it."""
+    global _float32
+    matrix = cupy.asarray(np.full((128, 128), 1 + 2.0**-12, np.float32))  # TF32 makes these 1.
+    for _ in range(2):
+        if abs(matmul(matrix, matrix).get() / 128 - (1 + 2.0**-11)).max() < 2.0**-14:
+            return
+        _float32 = cublas.CUBLAS_COMPUTE_32F_PEDANTIC
+    raise ArithmeticError("cuBLAS does not multiply float32 in full precision")
+
+
+def padded(length: int, dtype: np.dtype[Any]) -> int:
+    """The length to store a row of this one in."""
+    return length + -length % (_ALIGNMENT // dtype.itemsize) if length > _SHORT_ROW else length
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -28,6 +52,8 @@ def matmul(a: Array, b: Array) -> Array:
         raise ValueError(f"Matrices of shapes {a.shape} and {b.shape} cannot be multiplied.")
     if not (a.size and b.size):
         return cupy.zeros((a.shape[0], b.shape[1]), dtype=a.dtype)
+    if a.dtype == np.float32 and len(b) >= _LONG_SUM and min(len(a), b.shape[1]) <= RUN // 8:
+        return cross(a.T, b).astype(np.float32, copy=False)
     out = cupy.empty((1, a.shape[0], b.shape[1]), dtype=a.dtype)
     _multiply_runs(a, b, out)
     return out[0]
@@ -43,24 +69,36 @@ def stacked(a: Array, b: Array) -> Array:
     return out
 
 
-def cross(block: Array, other: Array, tf32: bool = False) -> Array:
-    """`block.T @ other`, of one shape. Runs of rows are multiplied in batches, and summed in float64."""
-    rows, columns = block.shape
+def cross(block: Array, other: Array, tf32: bool = False, run: int = RUN) -> Array:
+    """`block.T @ other`. Runs of rows are multiplied in batches, and summed in float64."""
+    (rows, height), width = block.shape, other.shape[1]
     dtype = np.promote_types(block.dtype, np.float32)
-    if not block.size:
-        return cupy.zeros((columns, columns), dtype=dtype)
-    # Float64 needs no short runs, only enough of them to fill the card.
-    run = max(RUN, 64 * columns) if dtype == np.float64 else RUN
+    if not (block.size and other.size):
+        return cupy.zeros((height, width), dtype=dtype)
+    if dtype == np.float64:  # It needs no short runs, only enough of them to fill the card.
+        run = max(run, 64 * width)
+    block, other = _widened(block), _widened(other)
     # The stack takes no more room than the block, so wide blocks need a few batches. Each is added to the
     # last outside the tensor cores, with ordinary rounding.
-    stack = cupy.empty((max(min(rows // max(run, 2 * columns), 2**15), 1), columns, columns), dtype=dtype)
+    count = max(min(rows // max(run, 2 * min(height, width)), 2**15), 1)
+    stack = cupy.empty((count, block.shape[1], padded(other.shape[1], dtype)), dtype=dtype)[..., : other.shape[1]]
     start = 0
     while start < rows:
-        runs = max(min((rows - start) // run, len(stack)), 1)
+        runs = max(min((rows - start) // run, count), 1)
         part = slice(start, start + runs * run)
         _multiply_runs(block[part].T, other[part], stack[:runs], tf32=tf32, add=start > 0)
         start = part.stop
-    return stack[0] if len(stack) == 1 else stack.sum(axis=0, dtype=np.float64)
+    stack = stack[:, :height, :width]
+    return stack[0] if count == 1 else stack.sum(axis=0, dtype=np.float64)
+
+
+def _widened(block: Array) -> Array:
+    """With the padding at the end of its rows, if it has any. What that holds reaches only the result's padding."""
+    aligned = block.data.ptr % _ALIGNMENT == 0 and block.strides[0] % _ALIGNMENT == 0
+    width = padded(block.shape[1], block.dtype)
+    if width == block.shape[1] or not aligned or block.strides[1] != block.itemsize:
+        return block
+    return as_strided(block, (len(block), width), block.strides)
 
 
 def _multiply_runs(a: Array, b: Array, out: Array, *, tf32: bool = False, add: bool = False) -> None:
@@ -76,7 +114,9 @@ def _multiply(a: Array, a_step: int, b: Array, b_step: int, out: Array, tf32: bo
     if max(count, rows, len(b), columns) > LONGEST or not (a_way and b_way):
         raise MemoryError(f"cuBLAS cannot multiply matrices of shapes {a.shape} and {b.shape}.")
     (a_op, a_lead), (b_op, b_lead) = a_way, b_way
-    single = cublas.CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else cublas.CUBLAS_COMPUTE_32F
+    single = cublas.CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else _float32
+    compute = {2: cublas.CUBLAS_COMPUTE_32F, 4: single, 8: cublas.CUBLAS_COMPUTE_64F}[a.itemsize]
+    out_lead = out.strides[1] // out.itemsize if rows > 1 else columns
     alpha, beta = np.array(1, out.dtype), np.array(add, out.dtype)
     # cuBLAS is column-major: to it, a row-major matrix is the transpose. So ask for b.T @ a.T.
     cublas.gemmStridedBatchedEx(
@@ -85,8 +125,8 @@ def _multiply(a: Array, a_step: int, b: Array, b_step: int, out: Array, tf32: bo
         b.data.ptr, _TYPES[b.itemsize], b_lead, b_step // b.itemsize,
         a.data.ptr, _TYPES[a.itemsize], a_lead, a_step // a.itemsize,
         beta.ctypes.data,
-        out.data.ptr, _TYPES[out.itemsize], columns, rows * columns,
-        count, cublas.CUBLAS_COMPUTE_64F if out.dtype == np.float64 else single, cublas.CUBLAS_GEMM_DEFAULT,
+        out.data.ptr, _TYPES[out.itemsize], out_lead, out.strides[0] // out.itemsize,
+        count, compute, cublas.CUBLAS_GEMM_DEFAULT,
     )  # fmt: skip
 
 

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import cupy
 import cupyx.scipy.sparse
 import numpy as np
 
 from gpupca.backends.base import Array
+from gpupca.backends.cuda.transfer import device_dtype
 
 
 def on_card(array: Array) -> bool:
@@ -22,24 +24,35 @@ def tidy(matrix: Array) -> Array:
     return matrix
 
 
+def dense(matrix: Array) -> Array:
+    """In column-major order. CuPy's `toarray` would copy the matrix and sort it twice, however tidy it is."""
+    import cupyx.cusparse  # Here, so that dense work needs no cuSPARSE.
+
+    matrix = tidy(matrix)
+    if not matrix.nnz:
+        return cupy.zeros(matrix.shape, dtype=matrix.dtype)
+    return cupyx.cusparse.sparseToDense(matrix if matrix.dtype.kind == "f" else matrix.astype(np.float32))
+
+
 def parts(matrix: Array) -> list[tuple[Array, np.dtype[Any]]]:
-    """The three arrays of a tidy matrix, each with the dtype that cuSPARSE needs it in."""
+    """The three arrays of a tidy matrix, each with the dtype to send it in."""
     if max(matrix.nnz, *matrix.shape) >= 2**31:
         raise MemoryError(f"A sparse block of shape {matrix.shape} is too large for 32-bit indices.")
-    values = np.dtype(np.float32 if np.can_cast(matrix.dtype, np.float32) else np.float64)
     index = np.dtype(np.int32)
     return [
-        (matrix.data[: matrix.nnz], values),
+        (matrix.data[: matrix.nnz], device_dtype(matrix.dtype)),
         (matrix.indices[: matrix.nnz], index),
         (matrix.indptr, index),
     ]
 
 
 def assemble(arrays: list[Array], layout: str, shape: tuple[int, int]) -> Array:
-    """The matrix whose `parts` are these arrays on the card."""
+    """The matrix whose `parts` are these arrays on the card. cuSPARSE needs its values to be floats."""
+    values, indices, pointers = arrays
+    values = values.astype(np.float32 if np.can_cast(values.dtype, np.float32) else np.float64, copy=False)
     build = cupyx.scipy.sparse.csr_matrix if layout == "csr" else cupyx.scipy.sparse.csc_matrix
     # Given the arrays, CuPy's constructor would wait for the card to check them, and again for their order.
-    matrix = build(shape, dtype=arrays[0].dtype)
-    matrix.data, matrix.indices, matrix.indptr = arrays
+    matrix = build(shape, dtype=values.dtype)
+    matrix.data, matrix.indices, matrix.indptr = values, indices, pointers
     matrix.has_canonical_format = True
     return matrix

@@ -44,7 +44,8 @@ class CudaStacks:
         if order > JACOBI_ORDER:
             values, vectors = zip(*(linalg.eigh(matrix, order) for matrix in matrices), strict=True)
             return cupy.stack(values), cupy.stack(vectors)
-        zero = ~matrices.any(axis=(1, 2))  # cuSOLVER has given NaN for these, so they are solved as the identity.
+        # cuSOLVER has given NaN for a matrix of zeros, so those are solved as the identity.
+        zero = abs(matrices).max(axis=(1, 2)) == 0
         rising, columns = self._split(cupy.linalg.eigh, matrices + zero[:, None, None] * cupy.eye(order))
         return rising[:, ::-1] * ~zero[:, None], columns[..., ::-1].copy()
 

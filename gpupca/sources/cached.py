@@ -1,0 +1,106 @@
+"""Keep a matrix's blocks on the card as they first arrive, so that it crosses only once."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from typing import Any
+
+from gpupca.backends.base import Array, Backend, Feed, T, Work
+from gpupca.sources import foreign
+from gpupca.sources.array import ArraySource
+from gpupca.sources.base import ROWS, Cut, Source
+from gpupca.sources.shards import stack
+from gpupca.sources.sparse import SparseSource, is_sparse, transposed
+
+
+class Cached(Source):
+    """Another source, and no different from it until `keep_on` is called."""
+
+    backend: Backend | None
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.shape, self.dtype, self.feature_names = source.shape, source.dtype, source.feature_names
+        self.device, self.nonzeros, self.canonical = source.device, source.nonzeros, source.canonical
+        self.remote = source.remote
+        self.release()
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self._blocks)
+
+    def keep_on(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def release(self) -> None:
+        self.backend = None
+        self.on_disk, self.grain, self.turn_bytes = self.source.on_disk, self.source.grain, self.source.turn_bytes
+        self._feeder, self._axis = self.source, ROWS
+        self._spans: list[slice] = []  # of the blocks, once all have arrived
+        self._blocks: list[Source] = []
+
+    def along(self, axis: int) -> Source:
+        if self.backend is None:
+            return self.source.along(axis)
+        if not self._blocks:
+            self._feeder = self.source.along(axis)
+        return self
+
+    def workers(self, device: str, repays: bool) -> Backend | None:
+        return self.backend if self._blocks and device != "cpu" else self.source.workers(device, repays)
+
+    def sample(self, count: int) -> list[Array]:
+        return self._feeder.sample(count)
+
+    def pointers(self, axis: int) -> Array | None:
+        return self._feeder.pointers(axis)
+
+    def spans(self, cut: Cut) -> list[slice]:
+        """None of them joins two of the kept blocks, which would copy both."""
+        if not self._blocks or cut.axis != self._axis:
+            return super().spans(cut)
+        return [
+            slice(whole.start + part.start, whole.start + part.stop)
+            for whole in self._spans
+            for part in cut.spans(whole.stop - whole.start)
+        ]
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        along, across = (rows, columns) if self._axis == ROWS else (columns, rows)
+        first = bisect_right(self._spans, along.start, key=lambda span: span.stop)
+        last = bisect_right(self._spans, along.stop - 1, key=lambda span: span.stop)
+        blocks = self._blocks[first : last + 1]
+        if len({block.device for block in blocks}) != 1:  # They have yet to arrive, or are on several cards.
+            return self._feeder.read(rows, columns)
+        pieces = []
+        for span, block in zip(self._spans[first:], blocks, strict=False):
+            part = slice(max(along.start - span.start, 0), min(along.stop, span.stop) - span.start)
+            pieces.append(block.read(part, across))
+        return stack(pieces) if self._axis == ROWS else transposed(stack(pieces))
+
+    def fold(self, backend: Backend, cut: Cut, work: Work[T], merge: Callable[[T, T], T]) -> T:
+        if self._blocks or backend is not self.backend:
+            return super().fold(backend, cut, work, merge)
+        arrived: list[tuple[slice, Array]] = []
+
+        def keeping(feed: Feed) -> Feed:
+            for entry in feed:
+                arrived.append(entry)
+                yield entry
+
+        result = super().fold(backend, cut, lambda backend, feed: work(backend, keeping(feed)), merge)
+        if sum(span.stop - span.start for span, _ in arrived) == self.shape[cut.axis]:
+            self._keep(cut.axis, sorted(arrived, key=lambda entry: entry[0].start))
+        return result
+
+    def _keep(self, axis: int, arrived: list[tuple[slice, Array]]) -> None:
+        """Blocks of columns are kept transposed, so that all are cut and joined by rows."""
+        self._spans = [span for span, _ in arrived]
+        self._blocks = [_source(block if axis == ROWS else transposed(block)) for _, block in arrived]
+        self._feeder, self._axis = self.source, axis
+        self.on_disk, self.turn_bytes = False, 0
+        across = self.shape[1 - axis] if self.nonzeros is not None else 1
+        self.grain = (1, across) if axis == ROWS else (across, 1)
+
+
+def _source(block: Any) -> Source:
+    return (SparseSource if is_sparse(block) else ArraySource)(block, foreign.card(block))

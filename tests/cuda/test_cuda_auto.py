@@ -1,0 +1,135 @@
+"""device="auto" uses a card only where that helps, says when it cannot, and leaves the card as it found it."""
+
+import sys
+import warnings
+
+import numpy as np
+import pytest
+
+import gpupca
+from gpupca import PCA, BatchedPCA, backends
+from gpupca.backends import cuda, jobs
+from gpupca.engine.planning import repays_card
+from tests.truth import assert_promise, known
+
+X = known(20_000, np.arange(1, 65) ** -0.5, 64).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_set(monkeypatch):
+    monkeypatch.delenv("GPUPCA_DEVICE", raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    backends.warn_of_fallback.cache_clear()
+
+
+@pytest.fixture
+def always_repays(monkeypatch):
+    for module in "gpupca.engine.planning", "gpupca.batched.planning":
+        monkeypatch.setattr(f"{module}.repays_card", lambda *_: True)
+
+
+def test_a_job_must_repay_the_start_that_it_would_cause(machine, monkeypatch, tmp_path):
+    def least_seconds(kind="fit"):
+        return next(seconds for seconds in (0.05, 1, 5, 30) if repays_card(kind, seconds, 0))
+
+    monkeypatch.setattr(backends.CPU, "lanes", lambda: 2)
+    with monkeypatch.context() as patch:
+        patch.delenv("CUPY_CACHE_IN_MEMORY")
+        patch.setenv("CUPY_CACHE_DIR", str(tmp_path))
+        assert least_seconds() == 30  # The kernels have yet to be compiled.
+        PCA(2, device="cuda").fit(X)
+        assert (least_seconds(), least_seconds("transform")) == (0.05, 30)
+        sys.modules["gpupca.backends.cuda.backend"].OPENED.clear()  # as in a new process
+        assert least_seconds() == 5
+        monkeypatch.setattr(backends.CPU, "lanes", lambda: 16)
+        assert least_seconds() == 30
+
+
+def test_a_broken_card_is_named_once_and_probed_once(machine, always_repays):
+    machine.missing.add("cusolver")
+    with pytest.warns(UserWarning, match="using the CPU.*libcusolver.*pip install") as caught:
+        assert PCA(2).fit(X).report_.device == "cpu"
+        machine.missing.clear()
+        assert PCA(2).fit(X).report_.device == "cpu"
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("files", "visible", "warns"), [(1, None, True), (1, "", False), (0, None, False)])
+def test_a_missing_driver_is_named_only_where_there_is_a_card(
+    machine, always_repays, monkeypatch, tmp_path, files, visible, warns
+):
+    machine.driver = False
+    monkeypatch.setattr(cuda, "_DEVICE_FILES", tmp_path)
+    if files:
+        (tmp_path / "nvidia0").touch()
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert PCA(2).fit(X).report_.device == "cpu"
+    assert len(caught) == warns
+
+
+def test_data_on_a_broken_card_is_refused(machine):
+    data = sys.modules["cupy"].asarray(X)
+    machine.missing.add("cusolver")
+    with pytest.raises(gpupca.DeviceError, match="libcusolver"):
+        PCA(2).fit(data)
+
+
+JOBS = {
+    "fit": lambda device: PCA(2, device=device).fit(X).transform(X[:5]),
+    "fit_transform": lambda device: PCA(2, device=device).fit_transform(X),
+    "stream": lambda device: PCA(2, device=device).fit(iter([X, X])).transform(X[:5]),
+    "transform": lambda device: PCA(2, device="cpu").fit(X).set_params(device=device).transform(X),
+    "batch": lambda device: BatchedPCA(2, device=device).fit_transform(X.reshape(10, -1, 64)),
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("seen", [True, False])
+def test_a_busy_card_leaves_the_job_to_the_cpu(machine, always_repays, monkeypatch, job, seen):
+    card = cuda.open_device(0)
+    machine.cards[0].limit = 500
+    if not seen:  # Another program takes the memory after the plan is made.
+        monkeypatch.setattr(card, "free_memory", lambda: 2**33)
+    with pytest.warns(UserWarning, match="using the CPU.*memory.*empty_cache"):
+        found = JOBS[job]("auto")
+    np.testing.assert_allclose(found, JOBS[job]("cpu"), atol=1e-4)
+    with pytest.raises(MemoryError):
+        JOBS[job]("cuda")
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_idle_memory_goes_back_to_the_driver(machine, job):
+    machine.cards[0].idle = 2**30
+    JOBS[job]("cuda")
+    assert machine.cards[0].pool_freed
+
+
+def test_cupys_own_users_keep_their_pool(machine):
+    machine.cards[0].idle = 2**30
+    PCA(2).fit_transform(sys.modules["cupy"].asarray(X))
+    assert not machine.cards[0].pool_freed
+
+
+def test_the_pool_is_empty_after_a_large_fit_of_host_data(card):
+    pool = card.xp.get_default_memory_pool()
+    PCA(2, device="cuda").fit_transform(np.tile(X, (5, 1)))
+    assert pool.free_bytes() <= 2**24
+
+
+def test_another_librarys_pool_is_not_taken_for_a_full_card(machine, monkeypatch):
+    card, cupy = cuda.open_device(0), sys.modules["cupy"]
+    monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", lambda: (1000, card.total_memory))
+    assert card.free_memory() == 1000
+    monkeypatch.setattr(cupy.get_default_memory_pool, "used_bytes", lambda self: 0)
+    assert card.free_memory() == card.total_memory // 4
+    assert_promise(PCA(2, device="cuda").fit(X), X)
+
+
+def test_telling_the_start_up_loads_no_cupy(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setitem(sys.modules, "gpupca.backends.cuda.backend", None)
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "absent"))
+    assert jobs.startup_seconds("fit") == 20
