@@ -73,6 +73,19 @@ def test_every_way_to_several_passes_sends_it_once(traffic, tmp_path, way):
     assert traffic(call)[1] < 1.3 * (steep if way == "climb" else X).nbytes
 
 
+@pytest.mark.parametrize("form", ["rows", "csr"])
+def test_several_cards_each_keep_their_own_blocks(monkeypatch, form):
+    data, pca = FORMS[form](), PCA(3, device="cuda:all", svd_solver="krylov")
+    with installed(2) as machine:
+        for card in map(cuda.open_device, (0, 1)):
+            card.rungs(X.dtype)
+            card.block_bytes = 2**17
+        before = [card.uploaded for card in machine.cards]
+        scores = pca.fit_transform(data)
+        assert 0.4 * size(data) < machine.cards[1].uploaded - before[1] < 1.5 * size(data)
+    np.testing.assert_allclose(scores, exact_scores(pca, data), atol=1e-4 * abs(scores).max())
+
+
 def test_a_batch_is_sent_once(traffic):
     batch, pca = X.reshape(30, 1200, 20), BatchedPCA(2, device="cuda")
     scores, sent, _ = traffic(lambda: pca.fit_transform(batch))

@@ -27,10 +27,6 @@ class CUBLASError(RuntimeError):
     pass
 
 
-class CUSOLVERError(RuntimeError):
-    pass
-
-
 def get_cublas_handle():
     machine.load("cublas")
     return hash((threading.get_ident(), machine.card().id))
@@ -93,7 +89,7 @@ def factorisation(name):
     def run(matrix, *args, **options):
         fault = machine.current.failing.get(name)
         if fault == "error":
-            raise CUSOLVERError("CUSOLVER_STATUS_INTERNAL_ERROR")
+            raise RuntimeError("CUSOLVER_STATUS_INTERNAL_ERROR")
         if fault == "nan" or not np.isfinite(matrix).all() or (name == "eigh" and not matrix.any((-2, -1)).all()):
             return spoiled(matrix, args, options, np.nan)
         try:

@@ -145,7 +145,6 @@ CONTENTS = {
     "cupy_backends.cuda.api.runtime": _RUNTIME,
     "cupy_backends.cuda.libs": {},
     "cupy_backends.cuda.libs.cublas": libraries.CUBLAS | _named(libraries.CUBLASError, libraries.gemmStridedBatchedEx),
-    "cupy_backends.cuda.libs.cusolver": _named(libraries.CUSOLVERError),
 }
 
 

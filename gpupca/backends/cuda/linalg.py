@@ -6,7 +6,6 @@ from typing import Any
 import cupy
 import cupyx
 import numpy as np
-from cupy_backends.cuda.libs import cusolver
 
 from gpupca.backends.base import Array
 
@@ -46,8 +45,8 @@ def checked(factorise: Callable[..., Any], matrix: Array, **options: object) -> 
     try:
         with cupyx.errstate(linalg="raise"):
             result = factorise(matrix, **options)
-    except cusolver.CUSOLVERError as error:
-        if "ALLOC_FAILED" in str(error):
+    except RuntimeError as error:  # To import CuPy's class for these would load the library before it is needed.
+        if "CUSOLVER_STATUS" not in str(error) or "ALLOC_FAILED" in str(error):
             raise
         raise np.linalg.LinAlgError(f"cuSOLVER's {factorise.__name__} failed with {error}") from error
     if not all(np.isfinite(float(part.sum())) for part in (result if isinstance(result, tuple) else [result])):
