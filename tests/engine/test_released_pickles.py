@@ -25,10 +25,16 @@ def test_a_fitted_estimator(released):
     assert_allclose(pca.transform(hald()).var(axis=0, ddof=1), VARIANCES, rtol=1e-6)
 
 
-def test_a_fitted_estimator_keeps_its_limit_with_a_warning(released):
+@pytest.mark.parametrize("released", FOLDERS[:1], indirect=True)
+def test_the_first_release_keeps_its_limit_with_a_warning(released):
     with pytest.warns(UserWarning, match="normal rows"):
         limits = released("fitted").control_limits()
     assert_allclose(limits, PCA(2).fit(hald()).control_limits(corrected=False), rtol=1e-6)
+
+
+@pytest.mark.parametrize("released", FOLDERS[1:], indirect=True)
+def test_later_releases_keep_their_corrected_limit(released):
+    assert_allclose(released("fitted").control_limits(), PCA(2).fit(hald()).control_limits(), rtol=1e-6)
 
 
 @pytest.mark.parametrize(
