@@ -7,7 +7,7 @@ from distributed import Client
 import gpupca
 from bench.conftest import OURS
 from bench.data import exact_pairs, made_up, promise_error
-from gpupca.engine.cluster import local_cluster
+from gpupca.cli.cluster import local_cluster
 
 N, D, K, CHUNKS = 400_000, 384, 32, 16
 WORKLOAD = "Dask, 400k x 384 float32 on disk, k=32"

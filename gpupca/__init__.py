@@ -3,13 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gpupca import _pickles
 from gpupca.errors import BadValue, BudgetError, DeviceError, PrecisionError
 
 if TYPE_CHECKING:
     from gpupca.batched import BatchedPCA
     from gpupca.estimators import PCA, IncrementalPCA
     from gpupca.files import PathLike
-    from gpupca.formats import scan
+    from gpupca.io import scan
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,8 +26,10 @@ __all__ = [
 ]
 
 # Loaded on first use: scikit-learn alone takes a second.
-_HOMES = {"PCA": "estimators", "IncrementalPCA": "estimators", "BatchedPCA": "batched", "scan": "formats"}
+_HOMES = {"PCA": "estimators", "IncrementalPCA": "estimators", "BatchedPCA": "batched", "scan": "io"}
 _MODULES = ("datasets", "matlab", "plot")
+
+_pickles.install()
 
 
 def load(path: "PathLike") -> Any:

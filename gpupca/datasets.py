@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpupca.backends.base import Array
+from gpupca._types import Array
 
 HALD_FEATURES = (
     "tricalcium aluminate",

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import scipy.sparse as sp
 
-from gpupca import PCA, BudgetError, PrecisionError, backends
+from gpupca import PCA, BudgetError, PrecisionError
+from gpupca.backends import devices
 from tests.truth import known, promise_used
 
 TROUBLES = {
@@ -66,7 +67,7 @@ class Case:
         X, step = self.with_gaps(), self.chunk
         data = sp.coo_array(X).asformat(self.source) if self.source in ("csr", "csc") else X
         if self.seed % 2:  # Host data seldom reaches tensor cores.
-            data = backends.choose(device, None, False).asarray(data)
+            data = devices.choose(device, None, False).asarray(data)
         if self.source == "stream":
             data = iter([data[start : start + step] for start in range(0, len(X), step)])
         pca = PCA(device=device, **self.parameters).fit(data, None, self.weights)

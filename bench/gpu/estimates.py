@@ -16,8 +16,9 @@ import gpupca
 from bench import data
 from bench.gpu import workloads
 from gpupca.backends import cuda
-from gpupca.backends.base import FLOAT64
-from gpupca.engine import ladder, planning, verdict
+from gpupca.backends.protocol import FLOAT64
+from gpupca.fit import plan, run
+from gpupca.fit.accuracy import check_accuracy
 
 TOL = 1e-4
 
@@ -71,12 +72,15 @@ def tensor_fit(X, k):
     """The first rung's answer, whatever its estimate, and that estimate as a share of the allowance."""
     estimates = []
 
-    def accept(spectrum, moments, request, axes, rung):
+    def accept(spectrum, moments, problem, precision, components):
         estimates.append((spectrum.errors / spectrum.values).max() / TOL)
-        return verdict.judge(replace(spectrum, errors=0 * spectrum.errors), moments, request, axes, FLOAT64)
+        return check_accuracy(replace(spectrum, errors=0 * spectrum.errors), moments, problem, FLOAT64, components)
 
     solver = "covariance_eigh" if X.shape[0] > X.shape[1] else "gram"
-    with patch.object(planning.Plan, "rungs", lambda plan, _: plan.offered[:1]), patch.object(ladder, "judge", accept):
+    with (
+        patch.object(plan, "_precisions", lambda offered, *_: offered[:1]),
+        patch.object(run, "check_accuracy", accept),
+    ):
         return gpupca.PCA(k, device="cuda", svd_solver=solver).fit(X), estimates[0]
 
 
@@ -87,7 +91,9 @@ def main():
         X, exact = card.asarray(matrix), data.exact_pairs(matrix, min(len(matrix) - 1, matrix.shape[1]))
         for k in counts:
             (tensor, estimate), default = tensor_fit(X, k), gpupca.PCA(k, device="cuda").fit(X)
-            true, used = (data.promise_error(p.model_.variances, p.model_.axes, exact) / TOL for p in (tensor, default))
+            true, used = (
+                data.promise_error(p.model_.variances, p.model_.components, exact) / TOL for p in (tensor, default)
+            )
             report = default.report_
             rows.append((true, estimate, used, report.passes == (2 if report.solver == "gram" else 1)))
             outcome = f"{report.precision}, passes {report.passes}"

@@ -51,8 +51,8 @@ def test_limits(xp, benchmark, limit):
     if limit == "copy":
         work, call = 2 * square.nbytes, square.copy  # read and written
     elif limit == "tf32":
-        rung = card.rungs(square.dtype)[0]
-        work, call = 2 * order**3, lambda: card.cross(square, rung)
+        rung = card.precisions(square.dtype)[0]
+        work, call = 2 * order**3, lambda: card.syrk(square, rung)
     else:
         pinned = cupyx.empty_pinned(square.shape, dtype=square.dtype)
         work, call = square.nbytes, lambda: square.set(pinned)

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from gpupca.backends.base import Array
+from gpupca._types import Array
 
 
 def moved(result: Any, move: Callable[[Array], Array]) -> Any:

@@ -4,8 +4,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gpupca.backends.base import Array, Backend
+from gpupca._types import Array
 from gpupca.backends.cpu import CPU
+from gpupca.backends.protocol import Backend
 
 # NumPy pays for each innermost row, and BLAS for each product, so the CPU lays few columns out as separate planes.
 _FEW_COLUMNS, _VERY_FEW_COLUMNS = 8, 4
@@ -29,7 +30,7 @@ class Stacks(Protocol):
     def squares(self, stack: Array) -> Array:
         """Column sums of squares."""
 
-    def cross(self, stack: Array) -> Array:
+    def syrk(self, stack: Array) -> Array:
         """`stack.mT @ stack`."""
 
     def matmul(self, a: Array, b: Array) -> Array: ...
@@ -74,7 +75,7 @@ class CpuStacks:
     def squares(self, stack: Array) -> Array:
         return np.einsum("mij,mij->mj", stack, stack)
 
-    def cross(self, stack: Array) -> Array:
+    def syrk(self, stack: Array) -> Array:
         members, _, order = stack.shape
         if order <= _VERY_FEW_COLUMNS:
             out, planes = np.empty((order, order, members)), stack.transpose(2, 0, 1)

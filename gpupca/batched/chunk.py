@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpupca.backends.base import Array
+from gpupca._types import Array, fits_float32, is_integer
 from gpupca.backends.stacks import Stacks
-from gpupca.sources.dtypes import is_narrow, is_whole
-from gpupca.views.moments import Moments, Recipe
+from gpupca.preprocess.moments import Moments
+from gpupca.preprocess.steps import Preprocessing
 
 _SMALLEST, _LARGEST = 1e-200, 1e200  # sums of squares that are safe from underflow and overflow
 
@@ -23,8 +23,8 @@ class Measures(NamedTuple):
     squares: Array  # (members, d), about the mean; NaN where float64 could not take them
     products: Array  # (members, order, order), of the prepared matrix, on its shorter side
 
-    def moments(self, recipe: Recipe) -> Moments:
-        return Moments(recipe, self.count, self.mean, 0.0, self.squares)
+    def moments(self, preprocessing: Preprocessing) -> Moments:
+        return Moments(preprocessing, self.count, self.mean, 0.0, self.squares)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Chunk:
     stacks: Stacks
     raw: Array  # (members, n, d), as stored
     weights: Array | None  # (members, n, 1)
-    recipe: Recipe
+    preprocessing: Preprocessing
     missing: str
     step: int  # members that are prepared at once
     chosen: Array | None = None  # those of `raw` that count, if not all
@@ -48,11 +48,11 @@ class Chunk:
         return self if len(members) == len(self) else replace(self, chosen=members)
 
     def measure(self) -> Measures:
-        stacks, plain = self.stacks, self.recipe.center and self.recipe.scale is False
+        stacks, plain = self.stacks, self.preprocessing.center and self.preprocessing.scale is False
 
         def measure_piece(span: slice) -> tuple[Array, ...]:
             block, rows, count, mean, squares = self._prepared(span)
-            products = stacks.cross(block if self.tall else block.mT)
+            products = stacks.syrk(block if self.tall else block.mT)
             if plain:
                 squares = products.diagonal(0, 1, 2) if self.tall else stacks.squares(block)
                 squares = self._trusted(squares, block)
@@ -70,7 +70,7 @@ class Chunk:
 
     def _prepared(self, span: slice) -> tuple[Array, ...]:
         """The matrices; their rows, count and mean; and their squares, if scaling or uncentring has changed them."""
-        stacks, xp, recipe = self.stacks, self.stacks.xp, self.recipe
+        stacks, xp, preprocessing = self.stacks, self.stacks.xp, self.preprocessing
         block, weights = self._filled(span if self.chosen is None else self.chosen[span])
         if weights is None:
             rows = count = xp.full((len(block), 1), float(block.shape[1]))
@@ -80,12 +80,12 @@ class Chunk:
         roots = None if weights is None else xp.sqrt(weights)
         if roots is not None:
             block *= roots
-        if recipe.center and recipe.scale is False:
+        if preprocessing.center and preprocessing.scale is False:
             return block, rows, count, mean, None
         squares = self._trusted(stacks.squares(block), block)
-        if not recipe.center:
+        if not preprocessing.center:
             block += mean[:, None] if roots is None else mean[:, None] * roots
-        if (factor := Moments(recipe, count, mean, 0.0, squares).factor) is not None:
+        if (factor := Moments(preprocessing, count, mean, 0.0, squares).factor) is not None:
             block *= factor[..., None, :]
         return block, rows, count, mean, squares
 
@@ -94,7 +94,7 @@ class Chunk:
         stacks, xp = self.stacks, self.stacks.xp
         block = stacks.widen(self.raw[members])
         weights = None if self.weights is None else stacks.widen(self.weights[members])
-        if is_whole(self.recipe.dtype) or (weights is None and self.missing == "raise"):
+        if is_integer(self.preprocessing.storage_dtype) or (weights is None and self.missing == "raise"):
             return block, weights
         if xp.isfinite(block.sum()):
             return block, weights
@@ -117,7 +117,7 @@ class Chunk:
     def _centre(self, block: Array, weights: Array | None, count: Array) -> Array:
         """In place. Where float64 sums would round, one of the rows comes off first: a constant column gives zeros."""
         first = 0.0
-        if weights is not None or not is_narrow(self.recipe.dtype) or self.missing == "mean":
+        if weights is not None or not fits_float32(self.preprocessing.storage_dtype) or self.missing == "mean":
             heaviest = 0 if weights is None else weights[..., 0].argmax(axis=1)
             first = block[self.stacks.xp.arange(len(block)), heaviest]
             block -= first[:, None]
@@ -128,7 +128,7 @@ class Chunk:
     def _trusted(self, squares: Array, block: Array) -> Array:
         """NaN for columns beyond the range of float64's squares. The engine tells those that matter from the rest."""
         xp = self.stacks.xp
-        if is_narrow(self.recipe.dtype) and self.weights is None:
+        if fits_float32(self.preprocessing.storage_dtype) and self.weights is None:
             return squares
         faint = squares < _SMALLEST
         if faint.any():

@@ -6,17 +6,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca.backends import jobs
-from gpupca.backends.base import Array
-from gpupca.batched import fitting, mapping, model
+from gpupca import _pickles
+from gpupca._types import F32, F64, Array
+from gpupca.backends import devices
+from gpupca.batched import fit as fitting
+from gpupca.batched import result as model
+from gpupca.batched import transform as mapping
 from gpupca.batched.inputs import Batch, open_batch
-from gpupca.batched.model import BatchModel, Members
-from gpupca.batched.planning import uploaded
-from gpupca.engine import Options
+from gpupca.batched.plan import uploaded
+from gpupca.batched.result import BatchModel, Members
 from gpupca.files import PathLike
-from gpupca.model import Report, rules
-from gpupca.sources import foreign
-from gpupca.sources.dtypes import F32, F64
+from gpupca.model import Report, conventions
+from gpupca.options import Options
+from gpupca.sources import tensors
 
 
 class NotFitted(ValueError, AttributeError):
@@ -33,7 +35,7 @@ def _attribute(compute: Callable[[BatchModel, Members], Array]) -> Any:
                 if (value := compute(fit, fit.members)) is not None:
                     value = value.reshape((*fit.shape, *value.shape[1:]))
                     # Only NumPy can guard the model's own arrays against writes.
-                    value = foreign.rewrap(value if self._like is None else value.copy(), self._like)
+                    value = tensors.rewrap(value if self._like is None else value.copy(), self._like)
             if isinstance(value, np.ndarray):
                 value.setflags(write=False)
             self._attributes[compute] = value
@@ -43,13 +45,13 @@ def _attribute(compute: Callable[[BatchModel, Members], Array]) -> Any:
 
 
 def _typed(fit: BatchModel, values: Array, yardstick: Array | None = None) -> Array:
-    narrow = fit.dtype == F32 and rules.float32_holds(values, fit.tol, yardstick)
+    narrow = fit.dtype == F32 and conventions.float32_holds(values, fit.tol, yardstick)
     return values.astype(F32 if narrow else F64, copy=False)
 
 
 def _ratios(members: Members) -> Array:
-    total = (members.deviations**2).sum(axis=1) + members.discarded
-    return members.deviations**2 / (total + (total == 0))[:, None]
+    total = (members.component_std**2).sum(axis=1) + members.discarded
+    return members.component_std**2 / (total + (total == 0))[:, None]
 
 
 def _count(members: Members) -> Array:
@@ -58,7 +60,9 @@ def _count(members: Members) -> Array:
 
 
 def _loadings(fit: BatchModel, members: Members) -> Array:
-    return (members.axes.mT * members.deviations[:, None]).astype(_typed(fit, members.deviations).dtype, copy=False)
+    return (members.axes.mT * members.component_std[:, None]).astype(
+        _typed(fit, members.component_std).dtype, copy=False
+    )
 
 
 @dataclass(eq=False)
@@ -82,6 +86,8 @@ class BatchedPCA:
     report_ : how the batch was solved.
     """
 
+    __module__ = "gpupca"  # Pickles then name no private module.
+
     n_components: Any = None
     _: KW_ONLY
     center: bool = True
@@ -97,22 +103,27 @@ class BatchedPCA:
     random_state: Any = None
 
     components_ = _attribute(lambda fit, m: m.axes.astype(_typed(fit, np.ones(1)).dtype, copy=False))
-    explained_variance_ = _attribute(lambda fit, m: _typed(fit, m.deviations**2))
+    explained_variance_ = _attribute(lambda fit, m: _typed(fit, m.component_std**2))
     explained_variance_ratio_ = _attribute(lambda fit, m: _typed(fit, _ratios(m)))
-    singular_values_ = _attribute(lambda fit, m: _typed(fit, m.deviations * (m.count[:, None] - fit.center) ** 0.5))
+    singular_values_ = _attribute(lambda fit, m: _typed(fit, m.component_std * (m.count[:, None] - fit.center) ** 0.5))
     noise_variance_ = _attribute(lambda fit, m: _typed(fit, m.discarded / (m.mean.shape[1] - m.components).clip(1)))
     mean_ = _attribute(lambda fit, m: _typed(fit, m.mean if fit.center else 0 * abs(m.mean), m.spread))
     scale_ = _attribute(lambda fit, m: None if m.scale is None else _typed(fit, m.scale))
     loadings_ = _attribute(_loadings)
     n_components_ = _attribute(lambda _, m: m.components)
     n_samples_ = _attribute(lambda _, m: _count(m))
-    rung_ = _attribute(lambda _, m: m.rung)
+    rung_ = _attribute(lambda _, m: m.precision)
 
     def __post_init__(self) -> None:
         self._keep(None, None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_attributes": {}}
+        fitted = self._fitted and {"version": 1, "model": model.to_data(self._fitted)}
+        return vars(self) | {"_fitted": fitted, "_attributes": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fitted = _pickles.upgrade(state["_fitted"])
+        vars(self).update(state, _fitted=fitted and model.from_data(**fitted["model"]))
 
     @property
     def n_features_in_(self) -> int:
@@ -138,7 +149,7 @@ class BatchedPCA:
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """`fit`, then `transform`. A row of no weight may hold NaN, and then so do its scores."""
-        with jobs.job(foreign.card(X) is not None):
+        with devices.Job(X):
             batch, options = uploaded(open_batch(X), self._fit_options())
             fit = self._fit(batch, options, sample_weight)._require_fit()
             return mapping.transform(fit, batch, options, weights=sample_weight)
@@ -176,7 +187,7 @@ class BatchedPCA:
         if batch.names:
             fit = replace(fit, parameters=fit.parameters | {"feature_names": batch.names})
         with batch.home.active():
-            like = foreign.rewrap(batch.home.xp.zeros(1, F32), batch.like)  # The input itself is not kept alive.
+            like = tensors.rewrap(batch.home.xp.zeros(1, F32), batch.like)  # The input itself is not kept alive.
         self._keep(fit, None if isinstance(like, np.ndarray) else like)
         return self
 

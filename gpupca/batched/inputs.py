@@ -9,16 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from gpupca import backends
-from gpupca.backends.base import Array, Backend
-from gpupca.engine.arrays import as_array, is_dask_frame
-from gpupca.engine.inputs import common_names, open_source
-from gpupca.sources import foreign
+from gpupca._types import Array, DType, check_real, is_long, is_sparse
+from gpupca.backends import devices
+from gpupca.backends.protocol import Backend
+from gpupca.inputs.arrays import as_array, is_dask_frame
+from gpupca.inputs.opening import common_names, open_source
+from gpupca.sources import tensors
 from gpupca.sources.base import Source
-from gpupca.sources.dtypes import check_real, is_long
-from gpupca.sources.frame import library_of, names_of
+from gpupca.sources.dataframe import library_of, names_of
 from gpupca.sources.integers import check_digits
-from gpupca.sources.sparse import is_sparse
 
 Read = Callable[[slice, slice], Array]  # some members' rows, as (members, rows, columns)
 _PADDING = 1.25  # the most by which a group's longest member exceeds its shortest
@@ -43,7 +42,7 @@ class Group:
 class Batch:
     shape: tuple[int, ...]  # the leading axes
     columns: int
-    dtype: np.dtype[Any]
+    dtype: DType
     card: int | None
     groups: Sequence[Group]
     like: Any = None  # an array of the kind that results are to be
@@ -69,7 +68,7 @@ def as_index(members: Array) -> Any:
 
 
 def home_of(card: int | None) -> Backend:
-    return backends.choose("cpu" if card is None else "cuda", card, False)
+    return devices.choose("cpu" if card is None else "cuda", card, False)
 
 
 def open_batch(data: Any) -> Batch:
@@ -112,7 +111,7 @@ def open_weights(weights: Any, batch: Batch) -> Sequence[Group | None]:
             f"sample_weight has shape {array.shape}, but must have one weight for each row of each member, "
             f"{(*batch.shape, rows)}, or weights that all members share, ({rows},)."
         )
-    home = home_of(foreign.card(array))
+    home = home_of(tensors.device_id(array))
     with home.active():
         shared = home.xp.broadcast_to(array[:] if array.shape else array, (*batch.shape, rows))
     return _from_array(shared[..., None], None, "sample_weight").groups
@@ -124,7 +123,7 @@ class Member(Source):
     def __init__(self, batch: Batch, group: Group, at: int, weights: Array | None) -> None:
         self.shape, self.dtype, self.device = (group.length(at), batch.columns), batch.dtype, batch.card
         self.on_disk = group.copies and not group.in_place
-        self.grain = (1, batch.columns if self.on_disk else min(batch.columns, 128))
+        self.chunk_shape = (1, batch.columns if self.on_disk else min(batch.columns, 128))
         self._read, self._home = partial(group.read, slice(at, at + 1)), batch.home
         self._unused = None if weights is None or weights.all() else weights == 0
 
@@ -154,7 +153,7 @@ def _check_shape(shape: tuple[int, ...], name: str) -> None:
 
 
 def _from_array(array: Array, like: Any, name: str = "The input") -> Batch:
-    shape, dtype, card = tuple(array.shape), np.dtype(array.dtype), foreign.card(array)
+    shape, dtype, card = tuple(array.shape), np.dtype(array.dtype), tensors.device_id(array)
     _check_shape(shape, name)
     check_real(dtype, name)
     leading, size, in_memory = shape[:-2], math.prod(shape[:-2]), hasattr(array, "strides")
@@ -177,7 +176,7 @@ def _from_array(array: Array, like: Any, name: str = "The input") -> Batch:
 
 
 def _from_file(data: Any) -> Batch:
-    from gpupca.formats import Scan, scan
+    from gpupca.io import Scan, scan
 
     found = data if isinstance(data, Scan) else scan(data)
     if found.image_shape is None or any(part.table.image_shape != found.image_shape for part in found.parts):
@@ -203,7 +202,7 @@ def _from_file(data: Any) -> Batch:
 
 
 def _from_list(parts: list[Array], like: Any, name: str = "The input") -> Batch:
-    columns, card = parts[0].shape[1], foreign.card(parts[0])
+    columns, card = parts[0].shape[1], tensors.device_id(parts[0])
     _check_shape(parts[0].shape, "Member 0")
     for index, part in enumerate(parts):
         if len(part.shape) != 2 or part.shape[1] != columns:
@@ -211,7 +210,7 @@ def _from_list(parts: list[Array], like: Any, name: str = "The input") -> Batch:
                 f"Member {index} has shape {part.shape}, but member 0 has {columns} features. Members may differ only "
                 "in their number of rows."
             )
-        if (type(part) is not type(parts[0]) or card is not None) and foreign.card(part) != card:
+        if (type(part) is not type(parts[0]) or card is not None) and tensors.device_id(part) != card:
             raise ValueError(f"Member {index} is not on the same device as member 0. Move them all to one.")
     dtypes = {np.dtype(part.dtype) for part in parts}
     for dtype in dtypes:
@@ -219,7 +218,7 @@ def _from_list(parts: list[Array], like: Any, name: str = "The input") -> Batch:
     dtype, lengths = reduce(np.promote_types, dtypes), np.array([part.shape[0] for part in parts])
     for part in parts if any(map(is_long, dtypes)) and not is_long(dtype) else ():
         if is_long(part.dtype):
-            check_digits(foreign.to_host(part[:]))
+            check_digits(tensors.to_host(part[:]))
     # Members of like length go together, so that padding stays a small share of the work.
     sizes = (np.log(np.maximum(lengths, 8)) // math.log(_PADDING)).astype(int)
     groups, in_place = [], len(dtypes) == 1 and all(hasattr(part, "strides") for part in parts)
@@ -229,7 +228,7 @@ def _from_list(parts: list[Array], like: Any, name: str = "The input") -> Batch:
     return Batch((len(parts),), columns, dtype, card, groups, like, lengths)
 
 
-def _padded(parts: list[Array], dtype: np.dtype[Any], card: int | None, members: slice, rows: slice) -> Array:
+def _padded(parts: list[Array], dtype: DType, card: int | None, members: slice, rows: slice) -> Array:
     chosen, home = parts[members], home_of(card)
     if len(chosen) == 1 and rows.stop <= chosen[0].shape[0] and chosen[0].dtype == dtype:
         return chosen[0][rows][None]

@@ -7,7 +7,7 @@ diagonal come out with full relative accuracy.
 from itertools import combinations
 from typing import Any
 
-from gpupca.backends.base import Array
+from gpupca._types import Array
 
 LARGEST_ORDER = 4
 _FEWEST_SWEEPS, _MOST_SWEEPS = 3, 12

@@ -10,29 +10,29 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from gpupca.backends.base import Array
+from gpupca._types import Array, DType
 from gpupca.batched.inputs import Batch, home_of
-from gpupca.engine.overlap import Guard
 from gpupca.files import atomic
-from gpupca.sources import foreign
+from gpupca.inputs.overlap import Guard
+from gpupca.sources import tensors
 from gpupca.sources.npy import NpySink
 
 
 def like_input(stacks: list[Array], batch: Batch) -> Any:
     """From one stack for each group to one array with the batch's leading axes, or to a list."""
     if batch.lengths is None:
-        return foreign.rewrap(stacks[0].reshape(*batch.shape, *stacks[0].shape[1:]), batch.like)
+        return tensors.rewrap(stacks[0].reshape(*batch.shape, *stacks[0].shape[1:]), batch.like)
     each = {
         member: stack[at, : group.length(at)]
         for group, stack in zip(batch.groups, stacks, strict=True)
         for at, member in enumerate(group.members.tolist())
     }
     plain = type(batch.like) is np.ndarray
-    return [each[at] if plain else foreign.rewrap(each[at], batch.like) for at in range(batch.size)]
+    return [each[at] if plain else tensors.rewrap(each[at], batch.like) for at in range(batch.size)]
 
 
 @contextmanager
-def opened(out: Any, batch: Batch, width: int, dtype: np.dtype[Any]) -> Iterator[Any]:
+def opened(out: Any, batch: Batch, width: int, dtype: DType) -> Iterator[Any]:
     """`out` as a stack, of which `[:, rows][members]` can be set."""
     if batch.lengths is not None:
         raise ValueError("A list of matrices gives a list of results, which out cannot hold. Leave it out.")
@@ -40,7 +40,7 @@ def opened(out: Any, batch: Batch, width: int, dtype: np.dtype[Any]) -> Iterator
     shape = (*batch.shape, batch.groups[0].rows, width)
     if not isinstance(out, (str, os.PathLike)):
         target = _checked(out, shape)
-        with home_of(foreign.card(target)).active():
+        with home_of(tensors.device_id(target)).active():
             target = target.reshape(batch.size, *shape[-2:])
         yield target
         return
@@ -52,9 +52,9 @@ def opened(out: Any, batch: Batch, width: int, dtype: np.dtype[Any]) -> Iterator
 
 
 def _checked(out: Any, shape: tuple[int, ...]) -> Array:
-    target = foreign.writable(out)
-    in_order = hasattr(target, "flags") and target.flags.c_contiguous
-    if not in_order or target.shape != shape or target.dtype.kind != "f":
+    target = tensors.writable(out)
+    is_contiguous = hasattr(target, "flags") and target.flags.c_contiguous
+    if not is_contiguous or target.shape != shape or target.dtype.kind != "f":
         raise ValueError(f"out must be a .npy path, or a float array in C order of shape {shape}.")
     return target
 
@@ -62,7 +62,7 @@ def _checked(out: Any, shape: tuple[int, ...]) -> Array:
 class _StackFile(NpySink):
     """The members' rows, one after another, under the header of the whole stack."""
 
-    def __init__(self, file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    def __init__(self, file: IO[bytes], shape: tuple[int, ...], dtype: DType) -> None:
         self.shape = shape
         super().__init__(file, shape[-1], dtype)
 
@@ -79,7 +79,7 @@ class _Rows:
     rows: slice
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> DType:
         return self.file.dtype
 
     def __getitem__(self, key: tuple[slice, slice]) -> "_Rows":

@@ -8,8 +8,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from gpupca import engine
-from gpupca.backends.base import Array
+from gpupca._types import Array
 from gpupca.cli import flags
 from gpupca.cli.steps import (
     applying,
@@ -23,13 +22,15 @@ from gpupca.cli.steps import (
     write_rows,
     write_scores,
 )
-from gpupca.engine.diagnostics import Monitor, for_squares
-from gpupca.engine.kernels import Reconstruction
-from gpupca.formats import Scan, scan
-from gpupca.formats.refusals import listed
-from gpupca.formats.writers import output_format
+from gpupca.io import Scan, scan
+from gpupca.io.errors import listed
+from gpupca.io.writers import output_format
 from gpupca.model import Model, load
 from gpupca.model.limits import ControlLimits, control_limits, empirical_limits
+from gpupca.options import Options
+from gpupca.transform.diagnostics import Monitor, for_squares
+from gpupca.transform.functions import Reconstruction
+from gpupca.transform.run import iter_transform
 
 
 def _open(model_file: Path, data: tuple[str, ...], output: Path, reading: flags.Keywords) -> tuple[Model, Scan]:
@@ -64,7 +65,7 @@ def transform(
       gpupca transform model.npz new.csv -o scores.csv
       gpupca transform model.npz shards/ -o scores.parquet --memory 1GB
     """
-    options = engine.Options(**running)
+    options = Options(**running)
     model, found = _open(model_file, data, output, reading)
     write_scores(output, model, on_cluster(found, reading, scheduler, options), options)
 
@@ -84,7 +85,7 @@ def inverse(
     Example:
       gpupca inverse model.npz scores.csv -o denoised.csv
     """
-    options, model = engine.Options(**running), load(model_file)
+    options, model = Options(**running), load(model_file)
     output_format(output)
     wanted, present = score_names(model), scan(scores, **reading).feature_names or []
     named = not set(wanted).isdisjoint(present)
@@ -99,7 +100,7 @@ def inverse(
             "Give scores from this model."
         )
     with placing_bad_values(found, wanted, "Fill it, or remove the row."):
-        rows = engine.in_order(Reconstruction, model, found.matrix(wanted if named else None), options)
+        rows = iter_transform(Reconstruction, model, found.matrix(wanted if named else None), options)
         write_rows(output, feature_names(model), rows, found)
 
 
@@ -140,7 +141,7 @@ def monitor(
       gpupca fit normal.csv --scale -k 11 -o model.npz
       gpupca monitor model.npz today.csv -o alarms.csv
     """
-    options = engine.Options(**running)
+    options = Options(**running)
     model, found = _open(model_file, data, output, reading)
     model = for_squares(model)
     if limits_from is None:
@@ -149,7 +150,7 @@ def monitor(
         normal = open_data([limits_from], reading)
         check_outputs([output], normal.paths)
         with applying(model, normal):
-            limits = empirical_limits(model, engine.in_order(Monitor, model, normal, options), level)
+            limits = empirical_limits(model, iter_transform(Monitor, model, normal, options), level)
     counts = np.zeros(3, int)  # of each alarm, and of unchecked rows
 
     def with_alarms(piece: Array) -> Array:
@@ -158,7 +159,7 @@ def monitor(
         return np.hstack([piece, np.where(np.isnan(piece), piece, alarms)])
 
     with applying(model, found):
-        pieces = map(with_alarms, engine.in_order(Monitor, model, found, options))
+        pieces = map(with_alarms, iter_transform(Monitor, model, found, options))
         rows = write_rows(output, ["T2", "Q", "T2_alarm", "Q_alarm"], pieces, found)
     *alarms, unchecked = counts.tolist()
     checked = rows - unchecked

@@ -11,7 +11,7 @@ from gpupca.batched import BatchedPCA
 from gpupca.cli.flags import Keywords
 from gpupca.cli.steps import check_outputs, note
 from gpupca.errors import BadValue
-from gpupca.formats import scan
+from gpupca.io import scan
 
 _MOST_ROWS = 20
 _SUFFIXES = {"-o": ".npz", "--scores": ".npy"}

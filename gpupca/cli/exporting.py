@@ -8,7 +8,7 @@ import numpy as np
 from gpupca.cli import flags
 from gpupca.cli.steps import check_outputs, component_names, feature_names, note
 from gpupca.files import atomic
-from gpupca.formats import write
+from gpupca.io import write
 from gpupca.model import Model, load, save
 
 
@@ -29,15 +29,15 @@ def _to_mat(model: Model, path: Path) -> None:
     """Under the names that MATLAB's `pca` gives its results."""
     import scipy.io
 
-    if model.axes.size * 8 >= 2**31:
+    if model.components.size * 8 >= 2**31:
         raise ValueError(f"Cannot write {path}: MATLAB reads no variable of 2 GB from this format. Save it as .npz.")
     variables = {
-        "coeff": model.axes.T.astype(np.float64),
+        "coeff": model.components.T.astype(np.float64),
         "latent": model.variances[:, None],
         "explained": 100 * model.ratios[:, None],
         "mu": model.centre,
         "sigma": model.divisors,
-        "n": float(model.count),
+        "n": float(model.n_samples),
     }
     if model.feature_names:
         variables["names"] = np.array(model.feature_names, object)
@@ -47,7 +47,7 @@ def _to_mat(model: Model, path: Path) -> None:
 
 def _to_csv(model: Model, path: Path) -> None:
     """One row for each feature, then two that describe the components."""
-    features = np.column_stack([model.centre, model.divisors, model.axes.T])
+    features = np.column_stack([model.centre, model.divisors, model.components.T])
     shares = np.hstack([np.full((2, 2), np.nan), [model.variances, model.ratios]])
     names = np.array([*feature_names(model), "(variance)", "(share of variance)"], object)
     write(path, ["center", "scale", *component_names(model)], [features, shares], [{"feature": names}])

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 
 import click
 
-from gpupca import datasets, engine
+from gpupca import datasets
 from gpupca.cli import flags, showing
 from gpupca.cli.exporting import check_model_name, save_model
 from gpupca.cli.steps import applying, check_outputs, note, on_cluster, open_data, placing_bad_values, write_scores
-from gpupca.engine.options import SOLVERS
-from gpupca.formats import Scan
-from gpupca.formats.writers import output_format
+from gpupca.fit.dry_run import describe, describe_stream
+from gpupca.fit.run import fit as fit_model
+from gpupca.io import Scan
+from gpupca.io.writers import output_format
 from gpupca.model import Model
-from gpupca.sources.array import ArraySource
+from gpupca.options import SOLVERS, Options
 from gpupca.sources.base import Source
+from gpupca.sources.dense import ArraySource
 
 
 class Outputs(NamedTuple):
@@ -36,7 +38,7 @@ class Outputs(NamedTuple):
 
             check_report_name(self.report)
 
-    def write(self, model: Model, found: Scan, options: engine.Options) -> None:
+    def write(self, model: Model, found: Scan, options: Options) -> None:
         if self.model:
             save_model(model, self.model)
         if self.scores:
@@ -131,7 +133,7 @@ def fit(
 
         given = {"-o": output, "--scores": scores, "--report": report, "--dry-run": dry_run, "--scheduler": scheduler}
         return fit_batch(data, reading, {"n_components": components, **method, **running}, given, as_json)
-    options = engine.Options(components, **method, **running)
+    options = Options(components, **method, **running)
     outputs = Outputs(output, scores, report)
     outputs.check_names()
     found = open_data(data, reading)
@@ -142,27 +144,27 @@ def fit(
         facts = dict(zip(("n_samples", "n_features"), found.shape, strict=True), plan=plan)
         return click.echo(json.dumps(facts) if as_json else plan)
     with placing_bad_values(found, found.feature_names, "Say --missing mean or --missing drop, or --drop the column."):
-        model = engine.fit(found, options)
+        model = fit_model(found, options)
     found.check_unchanged()  # On a cluster, each pass opens the files anew.
     _remark(model, found)
     outputs.write(model, found, options)
     return click.echo(showing.model_json(model) if as_json else showing.variance_table(model))
 
 
-def _plan(found: Scan, options: engine.Options) -> str:
+def _plan(found: Scan, options: Options) -> str:
     matrix = found.matrix()
     if isinstance(matrix, Source):
-        return engine.plan(matrix, options)
+        return describe(matrix, options)
     if not found.shape[0]:
         raise ValueError(f"{found.paths[0]} has no rows, so there is nothing to plan.")
-    return engine.plan_stream(found.shape, next(iter(matrix)).dtype, options)
+    return describe_stream(found.shape, next(iter(matrix)).dtype, options)
 
 
 def _remark(model: Model, found: Scan) -> None:
     """On what a user might not have meant."""
-    if model.missing == "drop" and (dropped := found.shape[0] - round(model.count)):
+    if model.missing == "drop" and (dropped := found.shape[0] - round(model.n_samples)):
         note(f"Left out {dropped:,} of {found.shape[0]:,} rows, which have gaps. Their scores are NaN.")
-    variances = (model.spread / (model.spread.max() or 1)) ** 2
+    variances = (model.feature_std / (model.feature_std.max() or 1)) ** 2
     top = int(variances.argmax())
     if model.scale is None and model.n_features > 2 and variances[top] > 0.9 * variances.sum():
         name = repr(model.feature_names[top]) if model.feature_names else f"Feature {top + 1}"
@@ -182,7 +184,7 @@ def demo() -> None:
     """
     source = ArraySource(datasets.hald())
     source.feature_names = datasets.HALD_FEATURES
-    model = engine.fit(source, engine.Options(0.95))
+    model = fit_model(source, Options(0.95))
     click.echo("Hald cement: percent by weight of four ingredients, keeping 95% of the variance\n")
     click.echo(f"{showing.variance_table(model)}\n\n{showing.axes_table(model)}")
     note("\nOn a file of your own: gpupca fit samples.csv --scale --scores scores.csv")

@@ -8,12 +8,12 @@ from pathlib import Path
 import click
 import numpy as np
 
-from gpupca import backends
+from gpupca.backends.devices import describe as describe_devices
 from gpupca.cli import flags
 from gpupca.cli.steps import component_names, feature_names
-from gpupca.formats import scan
-from gpupca.formats.npz import is_model
-from gpupca.formats.refusals import listed
+from gpupca.io import scan
+from gpupca.io.errors import listed
+from gpupca.io.npz import is_model
 from gpupca.model import Model, load
 from gpupca.model.importance import notes
 
@@ -32,7 +32,7 @@ def variance_table(model: Model) -> str:
         rows[_MOST_ROWS - 4 : -3] = [["...", "", "", ""]]
     steps = {"not centred": not model.center, "scaled": model.scale is not None, "whitened": model.whiten}
     steps["gaps filled with means"] = model.missing == "mean"
-    title = ", ".join([f"{model.count:,.0f} samples x {model.n_features:,} features", *filter(steps.get, steps)])
+    title = ", ".join([f"{model.n_samples:,.0f} samples x {model.n_features:,} features", *filter(steps.get, steps)])
     table = _aligned([["", "variance", "share", "cumulative"], *rows])
     held = f"{k:,} component{'s hold' if k > 1 else ' holds'} {shares.sum():.2%} of the variance"
     return "\n".join([f"{title}: {held}", table, repr(model.report), *notes(model, first=1)])
@@ -40,7 +40,7 @@ def variance_table(model: Model) -> str:
 
 def axes_table(model: Model) -> str:
     """The leading axes, on the features that weigh most in them."""
-    axes, names = model.axes[:_MOST_AXES], feature_names(model)
+    axes, names = model.components[:_MOST_AXES], feature_names(model)
     shown = np.sort(np.argsort(-abs(axes).max(axis=0), kind="stable")[:_MOST_ROWS])
     rows = [[listed([names[j]]), *(f"{weight:.4f}" for weight in axes[:, j])] for j in shown]
     corner = "" if len(shown) == model.n_features else f"{len(shown)} of {model.n_features:,} features"
@@ -55,7 +55,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> str:
 def model_json(model: Model) -> str:
     return json.dumps(
         {
-            "n_samples": int(model.count) if model.count % 1 == 0 else model.count,
+            "n_samples": int(model.n_samples) if model.n_samples % 1 == 0 else model.n_samples,
             "n_features": model.n_features,
             "n_components": model.n_components,
             "explained_variance": model.variances.tolist(),
@@ -97,4 +97,4 @@ def devices() -> None:
     Example:
       gpupca devices
     """
-    click.echo("\n".join(backends.describe()))
+    click.echo("\n".join(describe_devices()))

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import click
 
-from gpupca import engine
-from gpupca.backends.base import Array
+from gpupca._types import Array
 from gpupca.cli.flags import Keywords
-from gpupca.engine.kernels import Scores
 from gpupca.errors import BadValue, require
-from gpupca.formats import Scan, scan, write
-from gpupca.formats.refusals import LeftOutWarning
-from gpupca.formats.writers import output_format
+from gpupca.io import Scan, scan, write
+from gpupca.io.errors import LeftOutWarning
+from gpupca.io.writers import output_format
 from gpupca.model import Model
+from gpupca.options import Options
+from gpupca.transform.functions import Scores
+from gpupca.transform.run import iter_transform
 
 
 def note(text: str) -> None:
@@ -41,12 +42,12 @@ def open_data(data: Sequence[str], reading: Keywords) -> Scan:
     return found
 
 
-def on_cluster(found: Scan, reading: Keywords, scheduler: str | None, options: engine.Options) -> Scan:
+def on_cluster(found: Scan, reading: Keywords, scheduler: str | None, options: Options) -> Scan:
     """With a scheduler, the files as its workers read them. The connection lasts as long as the command."""
     if scheduler is None:
         return found
     require("distributed", "dask")
-    from gpupca.engine import cluster
+    from gpupca.cli import cluster
 
     click.get_current_context().with_resource(cluster.connected(scheduler, options))
     return cluster.RemoteScan(found, reading)
@@ -118,9 +119,9 @@ def _written(path: Path, rows: int, names: Sequence[str], found: Scan) -> int:
     return rows
 
 
-def write_scores(path: Path, model: Model, found: Scan, options: engine.Options) -> None:
+def write_scores(path: Path, model: Model, found: Scan, options: Options) -> None:
     with applying(model, found):
         if output_format(path) == ".npy" and (save := getattr(found, "save_scores", None)):  # on a cluster
             _written(path, save(path, model, options), score_names(model), found)
         else:
-            write_rows(path, score_names(model), engine.in_order(Scores, model, found, options), found)
+            write_rows(path, score_names(model), iter_transform(Scores, model, found, options), found)

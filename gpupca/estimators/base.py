@@ -11,25 +11,25 @@ from sklearn.utils._set_output import _get_output_config
 from sklearn.utils.metadata_routing import UNUSED
 from sklearn.utils.validation import validate_data
 
-from gpupca import engine
-from gpupca.backends import device_name
-from gpupca.backends.base import Array
-from gpupca.engine import diagnostics
-from gpupca.engine.kernels import Kernel
-from gpupca.engine.mapping import apply
-from gpupca.estimators.fitted import Attribute, Fitted
-from gpupca.model import Model, gaussian, output
+from gpupca import _pickles
+from gpupca._types import Array, is_sparse
+from gpupca.backends.devices import device_name
+from gpupca.estimators.state import Attribute, Fitted
+from gpupca.model import Model, output, ppca
 from gpupca.model.importance import Importance
 from gpupca.model.limits import ControlLimits, control_limits, empirical_limits
-from gpupca.sources import foreign
+from gpupca.options import Options
+from gpupca.sources import tensors
 from gpupca.sources.base import ROWS
-from gpupca.sources.frame import FEW_VALUES, library_of, open_frame
-from gpupca.sources.sparse import is_sparse
+from gpupca.sources.dataframe import FEW_VALUES, library_of, open_frame
+from gpupca.transform import diagnostics
+from gpupca.transform.functions import BlockFunction
+from gpupca.transform.run import apply, inverse_transform, iter_transform, transform
 
 
 @lru_cache(maxsize=64, typed=True)
-def _running(device: str, memory: int | str | None, progress: bool) -> engine.Options:
-    return engine.Options(device=device, memory=memory, progress=progress)
+def _running(device: str, memory: int | str | None, progress: bool) -> Options:
+    return Options(device=device, memory=memory, progress=progress)
 
 
 def _typed(model: Model, values: Array, yardstick: Array | None = None) -> Array:
@@ -64,7 +64,7 @@ class _Framed(TransformerMixin):
         """pandas and polars take only arrays on the host."""
         if type(scores) is np.ndarray or _get_output_config("transform", self)["dense"] == "default":
             return scores
-        return np.asarray(foreign.to_host(scores))
+        return np.asarray(tensors.to_host(scores))
 
 
 # Its own `transform` is left unwrapped, since `out` must come back as it is.
@@ -74,12 +74,12 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
 
     _fitted: Fitted | None = None
 
-    components_ = Attribute(lambda fit: _matrix(fit.model, fit.model.axes))
+    components_ = Attribute(lambda fit: _matrix(fit.model, fit.model.components))
     explained_variance_ = Attribute(lambda fit: _typed(fit.model, fit.model.variances))
     explained_variance_ratio_ = Attribute(lambda fit: _typed(fit.model, fit.model.ratios))
     singular_values_ = Attribute(lambda fit: _typed(fit.model, fit.model.singular_values))
     noise_variance_ = Attribute(lambda fit: _typed(fit.model, fit.model.noise_variance)[()])
-    mean_ = Attribute(lambda fit: _typed(fit.model, fit.model.centre, fit.model.spread))
+    mean_ = Attribute(lambda fit: _typed(fit.model, fit.model.centre, fit.model.feature_std))
     scale_ = Attribute(_scale)
     loadings_ = Attribute(lambda fit: _matrix(fit.model, fit.model.loadings))
     n_components_ = Attribute(lambda fit: fit.model.n_components)
@@ -99,7 +99,7 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
 
     def inverse_transform(self, X: Any, out: Any = None) -> Any:
         """Rows in the data's units, (n, d), from scores. Whitening is undone."""
-        return engine.inverse_transform(self.model_, X, self._running(), out)
+        return inverse_transform(self.model_, X, self._running(), out)
 
     def score_samples(self, X: Any) -> Any:
         """Each row's log-likelihood under probabilistic PCA, (n,)."""
@@ -107,7 +107,7 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood of the rows, without those that missing="drop" leaves out."""
-        samples = np.asarray(foreign.to_host(self.score_samples(X)), np.float64)
+        samples = np.asarray(tensors.to_host(self.score_samples(X)), np.float64)
         if self.model_.missing == "drop":
             samples = samples[samples == samples]
         if samples.shape[0] == 0:
@@ -139,16 +139,16 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
         if X is None:
             return control_limits(self.model_, level, corrected)
         model = diagnostics.for_squares(self.model_)
-        rows = self._named(X, model.feature_names, model.spread)
-        return empirical_limits(model, engine.in_order(diagnostics.Monitor, model, rows, self._running()), level)
+        rows = self._named(X, model.feature_names, model.feature_std)
+        return empirical_limits(model, iter_transform(diagnostics.Monitor, model, rows, self._running()), level)
 
     def get_covariance(self) -> Array:
         """The covariance that the model gives the data, (d, d), in the data's units."""
-        return _matrix(self.model_, gaussian.covariance(self._with_room()))
+        return _matrix(self.model_, ppca.covariance(self._with_room()))
 
     def get_precision(self) -> Array:
         """The inverse of `get_covariance()`, over the directions that have any variance."""
-        return _matrix(self.model_, gaussian.precision(self._with_room()))
+        return _matrix(self.model_, ppca.precision(self._with_room()))
 
     def get_whitening_matrix(self) -> Array:
         """W such that `(X - mean_) @ W.T` is white: (d, d) with whiten="zca", else (k, d)."""
@@ -169,6 +169,14 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
     def _n_features_out(self) -> int:
         return self.n_components_
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        return state | {"_fitted": self._fitted.to_data()} if self._fitted else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fitted = _pickles.upgrade(state.get("_fitted"))
+        super().__setstate__(state | {"_fitted": Fitted.from_data(fitted)} if fitted else state)
+
     def __sklearn_is_fitted__(self) -> bool:
         return self._fitted is not None
 
@@ -183,16 +191,16 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
             raise NotFittedError(f"This {type(self).__name__} instance is not fitted yet. Call fit first.")
         return self._fitted
 
-    def _running(self) -> engine.Options:
+    def _running(self) -> Options:
         return _running(device_name(self.device), self.memory, self.progress)
 
     def _transform(self, X: Any, out: Any) -> Any:
         model = self.model_
-        return engine.transform(model, self._named(X, model.feature_names, model.spread, out), self._running(), out)
+        return transform(model, self._named(X, model.feature_names, model.feature_std, out), self._running(), out)
 
-    def _diagnose(self, kind: type[Kernel], X: Any, out: Any = None) -> Any:
+    def _diagnose(self, kind: type[BlockFunction], X: Any, out: Any = None) -> Any:
         model = diagnostics.for_squares(self.model_)
-        return apply(kind, model, self._named(X, model.feature_names, model.spread, out), self._running(), out)
+        return apply(kind, model, self._named(X, model.feature_names, model.feature_std, out), self._running(), out)
 
     def _named(self, X: Any, names: tuple[str, ...] | None, spread: Array = None, out: Any = None) -> Any:
         """X, after scikit-learn's warnings and errors about names. The engine checks those of files and streams."""

@@ -12,13 +12,17 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils.metadata_routing import UNUSED
 
-from gpupca import backends, engine, model
-from gpupca.engine import Accumulator, Options, fitting
+from gpupca import model
+from gpupca.backends import devices
 from gpupca.estimators.base import FittedPCA
-from gpupca.estimators.fitted import Attribute, Fitted
+from gpupca.estimators.state import Attribute, Fitted
 from gpupca.files import PathLike
+from gpupca.fit.incremental import IncrementalFit
+from gpupca.fit.run import fit
 from gpupca.model.selection import reduced
-from gpupca.sources import foreign
+from gpupca.options import Options
+from gpupca.sources import tensors
+from gpupca.transform.after_fit import add_transform, fit_transform
 
 # What rows are summarised for, so that it cannot change between calls to partial_fit.
 _FIXED = ("n_components", "center", "scale", "missing", "solver", "tol")
@@ -81,6 +85,8 @@ class PCA(FittedPCA):
     report_ : how the fit was solved.
     """
 
+    __module__ = "gpupca"  # Pickles then name no private module.
+
     def __init__(
         self,
         n_components: Any = None,
@@ -111,15 +117,15 @@ class PCA(FittedPCA):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit X, (n, d), and forget any earlier fit. A row of weight 2 counts as that row twice."""
         none = _is_zero(self.n_components)
-        fitted = engine.fit(X, self._options(1 if none else self.n_components), sample_weight)
+        fitted = fit(X, self._options(1 if none else self.n_components), sample_weight)
         self._fitted = Fitted(fitted.keep(0) if none else fitted)
         return self
 
     def _fit_transform(self, X: Any, weights: Any) -> Any:
         none = _is_zero(self.n_components)
-        fitted, scores = engine.fit_transform(X, self._options(1 if none else self.n_components), weights)
+        fitted, scores = fit_transform(X, self._options(1 if none else self.n_components), weights)
         if none:
-            with backends.holding(foreign.card(scores)).active():
+            with devices.backend_of(tensors.device_id(scores)).active():
                 fitted, scores = fitted.keep(0), 0 * scores if fitted.whiten == "zca" else scores[:, :0]
         self._fitted = Fitted(fitted)
         return scores
@@ -135,7 +141,7 @@ class PCA(FittedPCA):
         They need the same parameters and columns, and are left unchanged. The result is that of one fit of all rows.
         """
         options = self._options(self.n_components)
-        rows, estimators = Accumulator(options), list[PCA]([self, *others])
+        rows, estimators = IncrementalFit(options), list[PCA]([self, *others])
         for fitted in (estimator._fitted for estimator in estimators if estimator._fitted is not None):
             if fitted.rows is None:
                 raise RowsNotKept(
@@ -143,7 +149,7 @@ class PCA(FittedPCA):
                     "of the data. Build each part with partial_fit or IncrementalPCA.fit, and send it by pickle."
                 )
             rows = rows.merge(_continued(fitted.rows, options, "between the estimators to merge"))
-        if rows.features:
+        if rows.n_features:
             self._fitted = Fitted(None, rows)
         return self
 
@@ -159,7 +165,7 @@ class PCA(FittedPCA):
 
     def save(self, path: PathLike) -> None:
         """Write the model and its parameters to a .npz file, with no pickle, for `gpupca.load`."""
-        given = {name: np.asarray(foreign.to_host(value)) for name, value in self.get_params(deep=False).items()}
+        given = {name: np.asarray(tensors.to_host(value)) for name, value in self.get_params(deep=False).items()}
         parameters = {
             name: value.item()
             for name, value in given.items()
@@ -178,17 +184,17 @@ class PCA(FittedPCA):
     def _add(self, X: Any, weights: Any) -> Self:
         options, before = self._options(self.n_components), self._fitted.rows if self._fitted else None
         if before is None:
-            rows = Accumulator(options, merges=True).add(X, weights)
+            rows = IncrementalFit(options, mergeable=True).add(X, weights)
         else:
             X = self._named(X, before.names)
-            _check_width(self, X, before.features)
+            _check_width(self, X, before.n_features)
             rows = _continued(before, options).add(X, weights)
-        if isinstance(options.n_components, Integral) and 0 < rows.features < int(options.n_components):
+        if isinstance(options.n_components, Integral) and 0 < rows.n_features < int(options.n_components):
             raise ValueError(
-                f"n_components={options.n_components} invalid for n_features={rows.features}. "
-                f"Ask for {rows.features} or fewer."
+                f"n_components={options.n_components} invalid for n_features={rows.n_features}. "
+                f"Ask for {rows.n_features} or fewer."
             )
-        if rows.features:
+        if rows.n_features:
             self._fitted = Fitted(None, rows)
         return self
 
@@ -200,11 +206,12 @@ class IncrementalPCA(PCA):
     does not depend on them. It has `PCA`'s attributes, `n_samples_seen_`, `var_` and `batch_size_`.
     """
 
+    __module__ = "gpupca"
     __metadata_request__partial_fit: ClassVar = {"check_input": UNUSED}
 
     n_samples_seen_ = Attribute(lambda fit: fit.count)
     mean_ = Attribute(lambda fit: fit.model.centre)
-    var_ = Attribute(lambda fit: fit.model.spread**2 * (1 - 1 / fit.model.count))
+    var_ = Attribute(lambda fit: fit.model.feature_std**2 * (1 - 1 / fit.model.n_samples))
 
     def __init__(
         self,
@@ -237,13 +244,13 @@ class IncrementalPCA(PCA):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit X, (n, d), and forget any earlier fit. `partial_fit` can then add to it."""
-        rows = Accumulator(self._options(self.n_components), merges=True).add(X, sample_weight)
-        self._fitted = Fitted(fitting.solve(rows), rows)
+        rows = IncrementalFit(self._options(self.n_components), mergeable=True).add(X, sample_weight)
+        self._fitted = Fitted(rows.model(), rows)
         return self
 
     def _fit_transform(self, X: Any, weights: Any) -> Any:
-        empty = Accumulator(self._options(self.n_components), merges=True)
-        rows, fitted, scores = fitting.add_transform(empty, X, weights)
+        empty = IncrementalFit(self._options(self.n_components), mergeable=True)
+        rows, fitted, scores = add_transform(empty, X, weights)
         self._fitted = Fitted(fitted, rows)
         return scores
 
@@ -269,7 +276,9 @@ def load(path: PathLike) -> PCA:
 def _scale_of(stored: model.Model) -> Any:
     if stored.scale is None:
         return False
-    own = (stored.scale == stored.spread) | ((stored.scale == 1) & (stored.spread <= 2.0**-23 * abs(stored.mean)))
+    own = (stored.scale == stored.feature_std) | (
+        (stored.scale == 1) & (stored.feature_std <= 2.0**-23 * abs(stored.mean))
+    )
     return True if own.all() else stored.scale.copy()
 
 
@@ -295,7 +304,7 @@ def _seed(random_state: Any) -> int:
     )
 
 
-def _continued(rows: Accumulator, options: Options, when: str = "between calls to partial_fit") -> Accumulator:
+def _continued(rows: IncrementalFit, options: Options, when: str = "between calls to partial_fit") -> IncrementalFit:
     if options is rows.options:
         return rows
     for name in _FIXED:

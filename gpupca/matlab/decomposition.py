@@ -1,34 +1,34 @@
 """Every component of a table, by MATLAB's conventions for weights and gaps."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpupca import backends, engine
-from gpupca.backends.base import Array
+from gpupca._types import F64, Array, DType, result_dtype, storage_eps
+from gpupca.backends import devices
 from gpupca.backends.cpu import CPU
-from gpupca.engine import Options
-from gpupca.engine.inputs import bare
-from gpupca.engine.passes import overflow
-from gpupca.errors import BadValue
-from gpupca.model import rules
-from gpupca.solvers.eigen import check_orthonormal
+from gpupca.errors import BadValue, PrecisionError
+from gpupca.fit.run import fit
+from gpupca.inputs.opening import bare
+from gpupca.model import conventions
+from gpupca.options import Options
+from gpupca.preprocess.validation import first_bad_value
 from gpupca.sources.base import ROWS, Source
-from gpupca.sources.dtypes import F64, result_dtype, rounding
-from gpupca.sources.sparse import dense
-from gpupca.views.reader import first_bad_value
+from gpupca.sources.csr import dense
+from gpupca.transform.after_fit import fit_transform
+from gpupca.transform.job import overflow
 
 
 class Decomposition(NamedTuple):
     axes: Array  # (r, d), orthonormal once the columns are divided
     latent: Array  # (r,)
-    live: Array  # (r,)
+    is_nonnull: Array  # (r,)
     score: Array  # (n, r)
     mu: Array  # (d,)
     spread: Array  # (d,), each column's standard deviation
     divisors: Array  # (d,)
-    freedom: int  # components past this many are dropped, or given as zero
+    dof: int  # components past this many are dropped, or given as zero
 
 
 def on_host(source: Source, allow_nan: bool = False) -> Array:
@@ -43,13 +43,15 @@ def without_gaps(source: Source, options: Options, weights: Array | None) -> Dec
     """The engine's weights count rows, while MATLAB's multiply the sums and leave the divisor at n - 1."""
     n = source.shape[0]
     mass = 1.0 if weights is None else float(weights.mean())
-    model, score = engine.fit_transform(bare(source), options, None if weights is None else weights / mass)
+    model, score = fit_transform(bare(source), options, None if weights is None else weights / mass)
     score, stretch = CPU.to_host(score), 1.0  # from the engine's column variances to MATLAB's
     if weights is not None and options.scale is True:
         stretch = float((n - 1) / n / _unbiasing(weights / weights.sum()))
         score /= stretch**0.5
     latent, divisors = model.variances * (mass / stretch), model.divisors * stretch**0.5
-    return Decomposition(model.axes, latent, model.live, score, model.centre, model.spread, divisors, n - model.center)
+    return Decomposition(
+        model.components, latent, model.is_nonnull, score, model.centre, model.feature_std, divisors, n - model.center
+    )
 
 
 def with_gaps(source: Source, options: Options, weights: Array | None, pairwise: bool) -> Decomposition:
@@ -60,20 +62,20 @@ def with_gaps(source: Source, options: Options, weights: Array | None, pairwise:
     mean, spread = _present_moments(table, present, weights)
     divisors = np.ones(len(mean)) if isinstance(options.scale, bool) else options.scale
     if options.scale is True:
-        divisors = np.where(spread > rounding(source.dtype) * abs(mean), spread, 1.0)
+        divisors = np.where(spread > storage_eps(source.dtype) * abs(mean), spread, 1.0)
     mu = mean if options.center else np.zeros_like(mean)
     table -= mu
     table /= divisors
     solve = _pairwise if pairwise else _complete_rows
-    axes, latent, freedom = solve(table, present, weights, options)
+    axes, latent, dof = solve(table, present, weights, options)
     # The table's own rounding is that of the stored values, which centring has hidden from the solver.
     sizes = np.sqrt(axes**2 @ (np.hypot(mean, spread) / divisors) ** 2)
-    live = latent**0.5 > rules.null_level(np, latent**0.5, sizes, source.dtype, len(table), len(mean))
+    is_nonnull = latent**0.5 > conventions.null_level(np, latent**0.5, sizes, source.dtype, len(table), len(mean))
     with np.errstate(over="ignore"):
         score = (table @ axes.T).astype(result_dtype(source.dtype), copy=False)
     if np.isinf(score).any():
         raise overflow(score.dtype)
-    return Decomposition(axes, latent, live, score, mu, spread, divisors, freedom)
+    return Decomposition(axes, latent, is_nonnull, score, mu, spread, divisors, dof)
 
 
 def _unbiasing(shares: Array) -> Array:
@@ -104,37 +106,38 @@ def _complete_rows(table: Array, present: Array, weights: Array, options: Option
             f'Only {count} row(s) have no NaN, but a variance needs 2. Use Rows="pairwise", drop the emptiest '
             'columns, or fill the gaps with gpupca.PCA(missing="mean").'
         )
-    rows, freedom = table[complete], count - options.center
+    rows, dof = table[complete], count - options.center
     rows *= np.sqrt(weights[complete])[:, None]
-    model = engine.fit(rows, replace(options, center=False, scale=False))
-    return model.axes, model.variances * (count / freedom), freedom
+    model = fit(rows, replace(options, center=False, scale=False))
+    return model.components, model.variances * (count / dof), dof
 
 
 def _pairwise(table: Array, present: Array, weights: Array, options: Options) -> tuple[Array, Array, int]:
     marks = present.astype(F64)
-    freedom = marks.T @ marks - options.center
-    if freedom.min() < 1:
-        first, second = np.argwhere(freedom < 1)[0]
+    dof = marks.T @ marks - options.center
+    if dof.min() < 1:
+        first, second = np.argwhere(dof < 1)[0]
         raise ValueError(f"Columns {first} and {second} have too few rows in common for a covariance. Drop one.")
     rows = np.where(present, table, 0.0) * np.sqrt(weights)[:, None]
     mend = 'Pairs of columns that are measured on different rows can give that: use Rows="complete".'
-    axes, latent = eigenpairs(rows.T @ rows / freedom, F64, options, mend)
-    return axes, latent, int(np.triu(freedom, 1).max() or freedom.max())
+    axes, latent = eigenpairs(rows.T @ rows / dof, F64, options, mend)
+    return axes, latent, int(np.triu(dof, 1).max() or dof.max())
 
 
-def eigenpairs(covariance: Array, stored: np.dtype[Any], options: Options, mend: str) -> tuple[Array, Array]:
+def eigenpairs(covariance: Array, stored: DType, options: Options, mend: str) -> tuple[Array, Array]:
     """Axes as rows, and their variances: 0 for those within the matrix's rounding."""
     order = len(covariance)
-    backend = backends.choose(options.device, None, order**3 > CPU.speeds.eigh)
+    backend = devices.choose(options.device, None, order**3 > CPU.speeds.eigh)
     with backend.active():
         values, vectors = backend.eigh(backend.asarray(covariance, F64), order)
-        check_orthonormal(backend, vectors)
+        if not conventions.are_orthonormal(vectors):
+            raise PrecisionError("the eigensolver returned vectors that are not orthonormal")
         values, axes = backend.to_host(values), backend.to_host(vectors).T
     if values[-1] < -options.tolerance(stored) * abs(values[0]):
         raise ValueError(
             f"The covariance matrix is not positive semidefinite: it has the eigenvalue {values[-1]:.6g}. {mend}"
         )
-    noise = 4 * rounding(stored) * (abs(axes) @ np.sqrt(abs(covariance.diagonal()))) ** 2
+    noise = 4 * storage_eps(stored) * (abs(axes) @ np.sqrt(abs(covariance.diagonal()))) ** 2
     values = np.where(values > noise, values, 0.0)
     falling = np.argsort(-values, kind="stable")
     return axes[falling], values[falling]

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca import engine
-from gpupca.backends.base import Array
+from gpupca._types import F64, Array, DType, default_tol, result_dtype
 from gpupca.backends.cpu import CPU
-from gpupca.engine import Options
-from gpupca.engine.arrays import host_floats
-from gpupca.engine.inputs import bare, open_source
 from gpupca.errors import BadValue
+from gpupca.inputs.arrays import host_floats
+from gpupca.inputs.opening import bare, open_source
 from gpupca.matlab.decomposition import Decomposition, eigenpairs, on_host, with_gaps, without_gaps
-from gpupca.model import rules
+from gpupca.model import conventions
 from gpupca.model.output import require_square, typed, typed_matrix
-from gpupca.sources.dtypes import F64, default_tol, result_dtype
+from gpupca.options import Options
+from gpupca.transform.after_fit import fit_transform
+from gpupca.transform.run import inverse_transform
 
 
 class Pca(NamedTuple):
@@ -106,7 +106,7 @@ def pcacov(C: Any, *, device: str = "auto") -> Pcacov:
         )
     mend = "Check its entries, or give them to more digits."
     axes, latent = eigenpairs((matrix + matrix.T) / 2, source.dtype, Options(device=device), mend)
-    coeff = (axes * rules.signs(np, axes)).T
+    coeff = (axes * conventions.signs(np, axes)).T
     return Pcacov(coeff.astype(dtype, copy=False), typed(latent, dtype, tol), typed(_percent(latent), dtype, tol))
 
 
@@ -115,24 +115,24 @@ def pcares(X: Any, ndim: int, *, device: str = "auto", memory: int | str | None 
     source = open_source(X)
     count = min(_count("ndim", ndim, source.shape[1]), max(source.shape[0] - 1, 1))
     options = Options(count, device=device, memory=memory)
-    model, score = engine.fit_transform(bare(source), options)
-    reconstructed = engine.inverse_transform(model, CPU.to_host(score), options)
+    model, score = fit_transform(bare(source), options)
+    reconstructed = inverse_transform(model, CPU.to_host(score), options)
     return Pcares(np.subtract(on_host(source), reconstructed, dtype=reconstructed.dtype), reconstructed)
 
 
-def _outputs(found: Decomposition, count: int, economy: bool, stored: np.dtype[Any]) -> Pca:
+def _outputs(found: Decomposition, count: int, economy: bool, stored: DType) -> Pca:
     d, dtype, tol = len(found.mu), result_dtype(stored), default_tol(stored)
-    rank = min(found.freedom, len(found.axes))
-    gain = rules.whitening_gain(np, found.latent**0.5, found.live, 0.0)
+    rank = min(found.dof, len(found.axes))
+    gain = conventions.whitening_scale(np, found.latent**0.5, found.is_nonnull, 0.0)
     tsquared = np.einsum("ij,ij,j->i", found.score, found.score, gain**2, dtype=F64)
     latent = np.concatenate([found.latent[:rank], np.zeros(0 if economy else d - rank)])
     count = min(count, len(latent))
     axes, score = found.axes[: min(count, rank)], found.score[:, : min(count, rank)]
     if count > rank:
-        axes = np.vstack([axes, rules.null_axes(np, axes, count - rank)])
+        axes = np.vstack([axes, conventions.null_axes(np, axes, count - rank)])
         score = np.hstack([score, np.repeat(0 * abs(score[:, :1]), count - rank, axis=1)])  # NaN stays NaN.
     coeff = axes * found.divisors
-    signs = rules.signs(np, coeff)
+    signs = conventions.signs(np, coeff)
     coeff *= signs
     score = np.ascontiguousarray(score)
     if signs.min() < 0:

@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca import engine
-from gpupca.backends.base import Array
-from gpupca.engine.inputs import open_source
+from gpupca._types import F64, Array, result_dtype
+from gpupca.fit.run import fit
+from gpupca.inputs.opening import open_source
 from gpupca.matlab.decomposition import on_host
-from gpupca.model import rules
+from gpupca.model import conventions
 from gpupca.model.output import require_square, typed, typed_matrix
-from gpupca.sources.dtypes import F64, result_dtype
+from gpupca.options import Options
+from gpupca.transform.run import transform
 
 
 class Newpca(NamedTuple):
@@ -34,12 +35,12 @@ def newpca(X: Any, *, device: str = "auto", memory: int | str | None = None) -> 
     if abs(means).max() > 100 * abs(patches[0]).mean():  # A large mean leaves its rounding behind.
         patches -= patches.mean(axis=0)
     # The last component is known to be null, so no arithmetic is spent on finding that out.
-    options = engine.Options(min(d - 1, n), center=False, device=device, memory=memory)
-    model = engine.fit(patches.T, options)
-    rest = rules.null_axes(np, model.axes, d - model.n_components)
-    axes = np.vstack([model.axes, rest * rules.signs(np, rest)])
-    variances, gain = (np.pad(values, (0, len(rest))) for values in (model.variances, model.gain))
+    options = Options(min(d - 1, n), center=False, device=device, memory=memory)
+    model = fit(patches.T, options)
+    rest = conventions.null_axes(np, model.components, d - model.n_components)
+    axes = np.vstack([model.components, rest * conventions.signs(np, rest)])
+    variances, gain = (np.pad(values, (0, len(rest))) for values in (model.variances, model.whitening_scale))
     scores = np.zeros((n, d), model.dtype)
-    engine.transform(model, patches.T, options, scores[:, : model.n_components])
+    transform(model, patches.T, options, scores[:, : model.n_components])
     V, E = (typed_matrix(matrix, model.dtype, model.tol) for matrix in (gain[:, None] * axes, axes.T))
     return Newpca(scores.T, V, E, np.diag(typed(variances, model.dtype, model.tol)))

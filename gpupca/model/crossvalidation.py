@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from gpupca.backends.base import Array
+from gpupca._types import Array
 
 _BLOCKS, _BLOCK_ROWS = 64, 256
 _STEP = 0.5  # of the trapezoidal rule, whose error falls as exp(-pi**2 / step)
@@ -18,7 +18,7 @@ _ANGLES = 2 * np.arctan(np.exp(np.arange(-24, 24, _STEP)))  # crowded where the 
 
 
 @lru_cache(maxsize=8)
-def left_out_norms(spectrum: tuple[float, ...], k: int, freedom: float) -> tuple[float, ...]:
+def left_out_norms(spectrum: tuple[float, ...], k: int, dof: float) -> tuple[float, ...]:
     """What stands for the 1-, 2- and 3-norm of the variances beyond the first `k`, for a row that the fit has not seen.
 
     `spectrum` has all the variances above 0, falling, of a sample with `freedom` degrees of freedom.
@@ -28,11 +28,11 @@ def left_out_norms(spectrum: tuple[float, ...], k: int, freedom: float) -> tuple
     plain, left_out = np.empty((2, _BLOCKS, _BLOCK_ROWS))
     for block in range(_BLOCKS):
         squares = random.standard_normal((_BLOCK_ROWS, len(variances))) ** 2
-        lengths = squares.sum(axis=1) + 2 * random.standard_gamma((freedom - len(variances)) / 2, _BLOCK_ROWS)
+        lengths = squares.sum(axis=1) + 2 * random.standard_gamma((dof - len(variances)) / 2, _BLOCK_ROWS)
         plain[block] = squares[:, k:] @ variances[k:]
-        left_out[block] = freedom * downdated_q(variances, squares / lengths[:, None] * variances, k)
+        left_out[block] = dof * downdated_q(variances, squares / lengths[:, None] * variances, k)
     norms = _matching_norms(left_out)
-    if freedom > 2 * len(variances):  # The two then share most of their sampling error, and the plain one's is known.
+    if dof > 2 * len(variances):  # The two then share most of their sampling error, and the plain one's is known.
         norms *= np.array([np.linalg.norm(variances[k:], power) for power in (1, 2, 3)]) / _matching_norms(plain)
     return tuple(unit * norms)
 
@@ -50,6 +50,6 @@ def downdated_q(eigenvalues: Array, squares: Array, k: int) -> Array:
 
 def _matching_norms(q: Array) -> Array:
     """Those of the weights of the sum of chi-squared variables that has the same three cumulants as `q`."""
-    deviations = q / q.mean() - 1
-    second, third = np.mean(deviations**2) / 2, np.mean(deviations**3) / 8
+    component_std = q / q.mean() - 1
+    second, third = np.mean(component_std**2) / 2, np.mean(component_std**3) / 8
     return q.mean() * np.array([1, second ** (1 / 2), max(third, second**2) ** (1 / 3)])

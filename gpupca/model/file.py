@@ -8,14 +8,16 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpupca.backends.base import Array, T
+from gpupca._types import Array, T
 from gpupca.files import PathLike, atomic
-from gpupca.model.result import Model, Report
+from gpupca.model.model import Model, Report
+from gpupca.preprocess.steps import Preprocessing
 
 VERSION = 2
 BATCH_MARK = "gpupca_batch"  # an entry that only a batch's file has
@@ -33,17 +35,77 @@ _REPORT |= {"krylov_passes": int}
 # Each array's shape, in components (k) and features (d).
 _ARRAYS = {"axes": "kd", "deviations": "k", "live": "k", "discarded": "3", "mean": "d", "spread": "d", "scale": "d"}
 _KEYS = {*_SETTINGS, *_CHOICES, *_ARRAYS, "feature_names", "scaled", "report", "parameters"}
-_OPTIONAL_KEYS = {"rows", "effective_rows", "discarded_variances"}
+_OPTIONAL_KEYS = {"rows", "effective_rows", "discarded_variances", "mean_remainder"}
+_FIELDS = {  # of a model, by the file's key
+    "axes": "components",
+    "deviations": "component_std",
+    "live": "is_nonnull",
+    "discarded": "tail_norms",
+    "discarded_variances": "tail_variances",
+    "mean": "preprocessing.mean",
+    "mean_remainder": "preprocessing.mean_remainder",
+    "spread": "preprocessing.std",
+    "scale": "preprocessing.divisors",
+}
 
 
 def save(model: Model, path: PathLike) -> None:
-    settings = {name: kind(getattr(model, name)) for name, kind in _SETTINGS.items()}
-    settings |= {"whiten": model.whiten, "dtype": model.dtype.name, "feature_names": model.feature_names}
-    settings |= {"scaled": model.scale is not None, "report": asdict(model.report), "parameters": model.parameters}
+    write(path, **to_data(model))
+
+
+def to_data(model: Model) -> dict[str, Any]:
+    """The settings and arrays of its file, under the file's own keys."""
+    settings = {
+        "count": float(model.n_samples),
+        "center": bool(model.center),
+        "missing": model.missing,
+        "scaled": model.scale is not None,
+        "whiten": model.whiten,
+        "whiten_epsilon": float(model.whiten_epsilon),
+        "tol": float(model.tol),
+        "dtype": model.dtype.name,
+        "feature_names": model.feature_names,
+        "report": asdict(model.report),
+        "parameters": model.parameters,
+    }
     if model.effective_rows is not None:
-        settings |= {"rows": int(model.rows), "effective_rows": float(model.effective_rows)}
-    arrays = {name: array for name in (*_ARRAYS, "discarded_variances") if (array := getattr(model, name)) is not None}
-    write(path, settings, arrays)
+        settings |= {"rows": int(model.n_rows), "effective_rows": float(model.effective_rows)}
+    arrays = {key: attrgetter(name)(model) for key, name in _FIELDS.items()}
+    return {"settings": settings, "arrays": {key: array for key, array in arrays.items() if array is not None}}
+
+
+def from_data(settings: dict[str, Any], arrays: dict[str, Any]) -> Model:
+    dtype = np.dtype(settings["dtype"])
+    names = settings["feature_names"]
+    divisors = arrays.get("scale")
+    preprocessing = Preprocessing(
+        storage_dtype=dtype,
+        missing=settings["missing"],
+        center=bool(settings["center"]),
+        scale=False if divisors is None else divisors,
+        mean=arrays["mean"],
+        mean_remainder=arrays.get("mean_remainder"),
+        std=arrays["spread"],
+        divisors=divisors,
+    )
+    return Model(
+        components=arrays["axes"],
+        component_std=arrays["deviations"],
+        is_nonnull=arrays["live"],
+        tail_norms=arrays["discarded"],
+        tail_variances=arrays.get("discarded_variances"),
+        preprocessing=preprocessing,
+        n_samples=float(settings["count"]),
+        n_rows=settings.get("rows", 0),
+        effective_rows=settings.get("effective_rows"),
+        whiten=settings["whiten"],
+        whiten_epsilon=float(settings["whiten_epsilon"]),
+        dtype=dtype,
+        tol=float(settings["tol"]),
+        feature_names=None if names is None else tuple(names),
+        parameters=dict(settings["parameters"]),
+        report=read_report(settings["report"]),
+    )
 
 
 def load(path: PathLike) -> Model:
@@ -111,21 +173,15 @@ def _model(settings: dict[str, Any], stored: Any) -> Model:
         check_array(name, array, tuple(sizes[letter] for letter in _ARRAYS[name]), "b" if name == "live" else "f")
     if "discarded_variances" in stored:
         arrays["discarded_variances"] = _discarded_variances(stored["discarded_variances"], sizes["d"] - sizes["k"])
+    if "mean_remainder" in stored:
+        arrays["mean_remainder"] = stored["mean_remainder"]
+        check_array("mean_remainder", arrays["mean_remainder"], (sizes["d"],), "f")
     check_values(arrays)
     check_settings(settings)
     names = settings["feature_names"]
     if names is not None and (not isinstance(names, list) or list(map(type, names)) != [str] * sizes["d"]):
         raise ValueError("the feature names do not match the axes")
-    return Model(
-        **{"scale": None, **arrays, **{name: kind(settings[name]) for name, kind in _SETTINGS.items()}},
-        whiten=settings["whiten"],
-        dtype=np.dtype(settings["dtype"]),
-        feature_names=None if names is None else tuple(names),
-        parameters=dict(settings["parameters"]),
-        report=read_report(settings["report"]),
-        rows=settings.get("rows", 0),
-        effective_rows=settings.get("effective_rows"),
-    )
+    return from_data(settings, arrays)
 
 
 def _discarded_variances(variances: Array, most: int) -> Array:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpupca.backends.base import Array
-from gpupca.model import rules
-from gpupca.model.result import Model
+from gpupca._types import Array
+from gpupca.model import conventions
+from gpupca.model.model import Model
 
 _MOST_NAMED = 8
 
@@ -23,7 +23,7 @@ class Importance:
 
     @classmethod
     def of(cls, model: Model) -> "Importance":
-        return cls(model.deviations, model.variances, model.ratios, model.ratios.cumsum(), notes(model))
+        return cls(model.component_std, model.variances, model.ratios, model.ratios.cumsum(), notes(model))
 
     def __repr__(self) -> str:
         columns = {name: values for name, values in vars(self).items() if name != "notes"}
@@ -37,9 +37,9 @@ def notes(model: Model, first: int = 0) -> tuple[str, ...]:
     """What a reader of the summary should know. Features without names are counted from `first`."""
     if not model.is_standardised:
         return ()
-    spread, names = model.spread, model.feature_names
+    spread, names = model.feature_std, model.feature_names
     usual = np.median(spread[spread > 0])
-    tiny = np.flatnonzero((spread > 0) & (spread < rules.FLOOR * usual)).tolist()
+    tiny = np.flatnonzero((spread > 0) & (spread < conventions.FLOOR * usual)).tolist()
     if not tiny:
         return ()
     named = [f"{repr(names[j]) if names else f'feature {j + first}'} ({spread[j]:.2g})" for j in tiny[:_MOST_NAMED]]

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpupca.backends.base import Array
-from gpupca.model import rules
+from gpupca._types import Array
+from gpupca.model import conventions
 from gpupca.model.crossvalidation import left_out_norms
-from gpupca.model.gaussian import q_rounding
-from gpupca.model.result import Model
+from gpupca.model.model import Model
+from gpupca.model.ppca import q_rounding
 
 _MOST_UNEVENNESS = 0.25  # beyond which a first-order correction for weights fails
 _GIVE_ROWS = (
@@ -35,10 +35,10 @@ def training_limits(model: Model, level: float) -> ControlLimits:
     """The same for the training rows themselves, whose variances are the sample's."""
     from scipy.special import betaincinv
 
-    k, freedom = int(model.live.sum()), model.count - model.center
+    k, dof = int(model.is_nonnull.sum()), model.n_samples - model.center
     # With as many components as rows, each row has the largest T² there is, and rounding must not take it over.
-    share = betaincinv(k / 2, (freedom - k) / 2, level) if 0 < k < freedom else bool(k) * (1 + 10 * model.tol)
-    return ControlLimits(float(freedom**2 / model.count * share), q_limit(model, level, corrected=False))
+    share = betaincinv(k / 2, (dof - k) / 2, level) if 0 < k < dof else bool(k) * (1 + 10 * model.tol)
+    return ControlLimits(float(dof**2 / model.n_samples * share), q_limit(model, level, corrected=False))
 
 
 def empirical_limits(model: Model, statistics: Iterable[Array], level: float) -> ControlLimits:
@@ -63,56 +63,56 @@ def check_level(level: float) -> None:
 def t2_limit(model: Model, level: float) -> float:
     from scipy.special import fdtri
 
-    k, n = int(model.live.sum()), model.count
+    k, n = int(model.is_nonnull.sum()), model.n_samples
     if not k:
         return 0.0
-    freedom = n - model.center
-    if freedom - k + 1 <= 0:
+    dof = n - model.center
+    if dof - k + 1 <= 0:
         raise ValueError(
             f"The weights add up to {n:g} rows, too few for a limit on {k} components. Rescale them to add up to the "
             "number of rows, or keep fewer components."
         )
     inflation = 1 + model.center / n  # The mean is an estimate too.
-    return float(inflation * k * freedom / (freedom - k + 1) * fdtri(k, freedom - k + 1, level))
+    return float(inflation * k * dof / (dof - k + 1) * fdtri(k, dof - k + 1, level))
 
 
 def q_limit(model: Model, level: float, corrected: bool = True) -> float:
     if model.rank < model.n_components:
         model = model.keep(model.rank)
-    norms = _new_row_norms(model) if corrected and model.rank < model.n_features else model.discarded
+    norms = _new_row_norms(model) if corrected and model.rank < model.n_features else model.tail_norms
     return max(_quantile(norms, level), q_rounding(model))
 
 
 def _new_row_norms(model: Model) -> Array:
-    """`model.discarded` as it would be for rows that the fit has not seen."""
-    if model.effective_rows is None or model.discarded_variances is None:
+    """`model.tail_norms` as it would be for rows that the fit has not seen."""
+    if model.effective_rows is None or model.tail_variances is None:
         _check_plain_limit(model)
-        return model.discarded
-    variances = np.append(model.variances, model.discarded_variances)
-    variances = variances[variances > rules.FLOOR**2 * variances[:1]]
+        return model.tail_norms
+    variances = np.append(model.variances, model.tail_variances)
+    variances = variances[variances > conventions.FLOOR**2 * variances[:1]]
     effective = model.effective_rows - model.center
     # Kish's number serves for tall data. Towards a square every row adds to the span, however light it is.
-    freedom = max(effective, min(model.rows - model.center, 1.5 * len(variances)), len(variances))
-    k = min(model.n_components, math.ceil(freedom) - 1)  # Without one of the rows there may be a component fewer.
+    dof = max(effective, min(model.n_rows - model.center, 1.5 * len(variances)), len(variances))
+    k = min(model.n_components, math.ceil(dof) - 1)  # Without one of the rows there may be a component fewer.
     if not 0 <= k < len(variances):
-        return model.discarded
-    norms = np.array(left_out_norms(tuple(variances), k, freedom))
+        return model.tail_norms
+    norms = np.array(left_out_norms(tuple(variances), k, dof))
 
     # To first order, the lean towards the training rows goes as one over their effective number.
-    unevenness = (freedom / max(effective, 1e-9) - 1) * (1 - model.discarded[0] / norms[0])
+    unevenness = (dof / max(effective, 1e-9) - 1) * (1 - model.tail_norms[0] / norms[0])
     if unevenness > _MOST_UNEVENNESS:
         raise ValueError(f"The weights are too uneven for a limit for Q with so many components. {_GIVE_ROWS}.")
     norms /= 1 - unevenness
     if model.center:  # The mean is an estimate too, and the variances divide by the total weight less 1.
-        norms *= (1 - 1 / model.count) * (1 + 1 / effective) ** 2
+        norms *= (1 - 1 / model.n_samples) * (1 + 1 / effective) ** 2
     if model.is_standardised and effective > 2:  # So are the deviations.
         norms *= effective / (effective - 2)
     return norms
 
 
 def _check_plain_limit(model: Model) -> None:
-    n, d = model.effective_rows or model.count, model.n_features
-    if not rules.is_undersampled(n, d):
+    n, d = model.effective_rows or model.n_samples, model.n_features
+    if not conventions.is_undersampled(n, d):
         return
     need = f"With {n:,.0f} rows of {d:,} features, a limit for Q needs every eigenvalue"
     if model.effective_rows is None:
@@ -121,7 +121,7 @@ def _check_plain_limit(model: Model) -> None:
             f"{_GIVE_ROWS}, or fit it again.",
             stacklevel=6,  # the caller of the estimator's method, or of the chart
         )
-    elif model.discarded[0] > q_rounding(model):
+    elif model.tail_norms[0] > q_rounding(model):
         raise ValueError(f"{need}, and the fit found only the first {model.n_components:,}. {_GIVE_ROWS}.")
 
 
@@ -136,5 +136,5 @@ def _quantile(norms: Array, level: float) -> float:
     if power > 0:
         step = power * (ndtri(level) * (2 * t2) ** 0.5 + t2 * (power - 1))
         return float(norms[0] * math.exp(math.log1p(step) / power)) if step > -1 else 0.0
-    freedom = t2**3 / t3**2
-    return float(norms[0] * (1 + t3 / t2 * (chdtri(freedom, 1 - level) - freedom)))
+    dof = t2**3 / t3**2
+    return float(norms[0] * (1 + t3 / t2 * (chdtri(dof, 1 - level) - dof)))

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.backends.base import Array
-from gpupca.model import rules
-from gpupca.model.result import Model
+from gpupca._types import Array
+from gpupca.model import conventions
+from gpupca.model.model import Model
 
 
 def reduced(model: Model, wanted: Any) -> Model:
@@ -24,7 +24,7 @@ def reduced(model: Model, wanted: Any) -> Model:
     if isinstance(wanted, Integral):
         count = int(wanted)
     else:
-        count = int(rules.count_for_share(model.variances, model.total_variance, wanted))
+        count = int(conventions.n_components_for_ratio(model.variances, model.total_variance, wanted))
     if count > has:
         raise ValueError(
             f"The model has {has} components, which hold {model.ratios.sum():.6g} of the variance, so it cannot "
@@ -35,10 +35,10 @@ def reduced(model: Model, wanted: Any) -> Model:
 
 def most_likely_count(model: Model) -> int:
     """Minka's rule ("Automatic choice of dimensionality for PCA", 2000), from a model with all its components."""
-    rank = int(model.live.sum())
+    rank = int(model.is_nonnull.sum())
     if rank < model.n_features or rank == 1:  # With no noise left, the likelihood has no bound.
         return max(rank, 1)
-    return 1 + int(log_evidence(model.ratios, model.count).argmax())
+    return 1 + int(log_evidence(model.ratios, model.n_samples).argmax())
 
 
 def log_evidence(variances: Array, n: float) -> Array:

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 
-from gpupca.backends.base import Array
-from gpupca.model import Model, rules
+from gpupca._types import Array
+from gpupca.model import Model, conventions
 from gpupca.plot.colours import Colouring, colour_bar
 from gpupca.plot.inputs import blocks
 from gpupca.plot.naming import Names
@@ -42,7 +42,7 @@ class Cloud:
 
 def draw_scores(ax: Axes, cloud: Cloud) -> None:
     model = cloud.model
-    _draw(ax, cloud, model.gain if model.whiten else np.ones(model.n_components), Names(ax))
+    _draw(ax, cloud, model.whitening_scale if model.whiten else np.ones(model.n_components), Names(ax))
     *x, y = (component_title(model, index) + ", whitened" * bool(model.whiten) for index in cloud.columns)
     ax.set(xlabel=x[0] if x else "Row", ylabel=y)
 
@@ -50,9 +50,9 @@ def draw_scores(ax: Axes, cloud: Cloud) -> None:
 def draw_biplot(ax: Axes, cloud: Cloud, top: int) -> None:
     """Gabriel's: a point times an arrow is that row's prepared value of that feature, as two components hold it."""
     model, pair, names = cloud.model, list(cloud.columns), Names(ax)
-    _draw(ax, cloud, rules.whitening_gain(np, model.deviations, model.live, 0.0), names)
-    chosen = np.argsort(-np.hypot(*model.axes[pair]), kind="stable")[:top]
-    arrows = model.axes[pair][:, chosen].T * model.deviations[pair]
+    _draw(ax, cloud, conventions.whitening_scale(np, model.component_std, model.is_nonnull, 0.0), names)
+    chosen = np.argsort(-np.hypot(*model.components[pair]), kind="stable")[:top]
+    arrows = model.components[pair][:, chosen].T * model.component_std[pair]
     corners = ax.dataLim.get_points()
     stretch = 0.8 * abs(corners[np.isfinite(corners)]).max(initial=1) / (np.hypot(*arrows.T).max() or 1)
     tips = stretch * arrows

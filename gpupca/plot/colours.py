@@ -13,7 +13,7 @@ from matplotlib.colorbar import Colorbar
 from matplotlib.colors import Normalize, to_rgba_array
 from matplotlib.lines import Line2D
 
-from gpupca.backends.base import Array
+from gpupca._types import Array
 from gpupca.plot.style import LITERAL, counted, shown
 
 # Matplotlib's twenty, the strong ones first, with its two greys replaced: grey means no colour of its own.

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from gpupca.backends.base import Array
+from gpupca._types import Array
 from gpupca.model import Model
 from gpupca.plot.inputs import index_of, model_of, require_count
 from gpupca.plot.series import MOST_STEPS, stretches
@@ -46,7 +46,7 @@ def loadings(pca: Any, component: int = 1, *, top: int = 15, kind: str = "auto",
     require_count("top", top)
     if kind not in ("auto", "bars", "line"):
         raise ValueError(f'kind must be "auto", "bars" or "line", not {kind!r}.')
-    ax, values, positions = prepared(ax), model.axes[index] * model.deviations[index], _positions(model)
+    ax, values, positions = prepared(ax), model.components[index] * model.component_std[index], _positions(model)
     title = component_title(model, index)
     if kind == "line" or (kind == "auto" and d > top and (positions is not None or not model.feature_names)):
         _profile(ax, np.arange(1, d + 1) if positions is None else positions, values)
@@ -103,7 +103,7 @@ def images(
             "Give shape=(height, width), or with 3 colour channels before or after those."
         )
     ax, count = prepared(ax), min(count, model.n_components)
-    for index, axis in enumerate(model.axes[:count]):
+    for index, axis in enumerate(model.components[:count]):
         picture = _upright(axis.reshape(shape)) / abs(axis).max()
         tall, (row, column) = picture.shape[0] / picture.shape[1], divmod(index, columns)
         left, upper = 1.08 * column, (tall + 0.26) * row

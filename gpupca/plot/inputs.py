@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from numbers import Integral
 from typing import Any
 
-from gpupca.backends.base import Array
+from gpupca._types import Array
 from gpupca.model import Model
-from gpupca.sources.base import ROWS, Cut, Source
+from gpupca.sources.base import ROWS, Blocking, Source
 from gpupca.sources.shards import Shards
-from gpupca.sources.spool import Spool
+from gpupca.sources.spill import Spool
 
-_BLOCKS = Cut(ROWS, 2**17)
+_BLOCKS = Blocking(ROWS, 2**17)
 
 
 def model_of(pca: Any) -> Model:

@@ -8,21 +8,22 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from gpupca import engine
-from gpupca.backends.base import Array
-from gpupca.engine.diagnostics import Monitor
-from gpupca.engine.kernels import Kernel, Scores
-from gpupca.formats import Scan, scan
-from gpupca.formats.refusals import listed
+from gpupca._types import Array
+from gpupca.io import Scan, scan
+from gpupca.io.errors import listed
 from gpupca.model import Model
 from gpupca.model.limits import check_level, empirical_limits, q_limit, t2_limit
+from gpupca.options import Options
 from gpupca.plot.cloud import MOST_NAMES, Cloud, draw_biplot, draw_scores
 from gpupca.plot.colours import Tally, colouring
 from gpupca.plot.inputs import blocks, index_of, model_of, require_count, spooled
 from gpupca.plot.series import draw_chart
 from gpupca.plot.style import prepared
-from gpupca.sources import foreign
-from gpupca.sources.base import ROWS, Cut, Source
+from gpupca.sources import tensors
+from gpupca.sources.base import ROWS, Blocking, Source
+from gpupca.transform.diagnostics import Monitor
+from gpupca.transform.functions import BlockFunction, Scores
+from gpupca.transform.run import iter_transform
 
 
 def scores(
@@ -90,9 +91,9 @@ def _chart(pca: Any, X: Any, column: int, level: float, normal: Any, ax: Axes | 
     return ax
 
 
-def _run(kind: type[Kernel], pca: Any, model: Model, X: Any) -> Source:
+def _run(kind: type[BlockFunction], pca: Any, model: Model, X: Any) -> Source:
     running = {name: getattr(pca, name) for name in ("device", "memory", "progress") if hasattr(pca, name)}
-    return spooled(engine.in_order(kind, model, X, engine.Options(**running)))
+    return spooled(iter_transform(kind, model, X, Options(**running)))
 
 
 def _cloud(pca: Any, X: Any, labels: Any, names: Any, components: Sequence[int], fewest: int) -> Cloud:
@@ -105,7 +106,13 @@ def _cloud(pca: Any, X: Any, labels: Any, names: Any, components: Sequence[int],
     labels, names = _per_row("labels", labels, X), _per_row("names", names, X)
     if names is not None and len(names) > MOST_NAMES:
         raise ValueError(f"{len(names):,} names would hide the points. Draw at most {MOST_NAMES} rows with names.")
-    part = replace(model, axes=model.axes[pair], deviations=model.deviations[pair], live=model.live[pair], whiten=False)
+    part = replace(
+        model,
+        components=model.components[pair],
+        component_std=model.component_std[pair],
+        is_nonnull=model.is_nonnull[pair],
+        whiten=False,
+    )
     rows = _run(Scores, pca, part, X)
     for what, values in (("labels", labels), ("names", names)):
         if values is not None and len(values) != rows.shape[0]:
@@ -114,7 +121,7 @@ def _cloud(pca: Any, X: Any, labels: Any, names: Any, components: Sequence[int],
     if labels is None:
         return cloud
     tally = Tally()
-    for span in Cut(ROWS, 2**17).spans(len(labels)):
+    for span in Blocking(ROWS, 2**17).spans(len(labels)):
         tally.add(labels[span])
     colours = colouring(tally, "" if title is None else title)
     return replace(cloud, colouring=colours, codes=lambda span: colours.encode(labels[span]))
@@ -132,7 +139,7 @@ def _per_row(what: str, values: Any, X: Any) -> Array | None:
                 "A column of numbers becomes one with gpupca.scan(path, labels=...)."
             )
         return np.concatenate([chunk[values] for chunk in X.label_chunks()])
-    values = foreign.to_host(values)
+    values = tensors.to_host(values)
     array = np.asarray(values, None if hasattr(values, "dtype") else object)
     if array.ndim != 1:
         raise ValueError(f"{what} has shape {array.shape}. Give one value for each row.")

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from gpupca.backends.base import Array
+from gpupca._types import Array
 from gpupca.plot.inputs import blocks
 from gpupca.plot.style import BLUE, RED, counted, number, percent
 from gpupca.sources.base import Source

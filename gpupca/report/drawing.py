@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gpupca import plot
-from gpupca.formats import Scan
+from gpupca.io import Scan
 from gpupca.model import Model
 from gpupca.plot.cloud import draw_biplot, draw_scores
 from gpupca.plot.components import is_picture
@@ -54,7 +54,7 @@ def image_shape(model: Model, found: Scan) -> tuple[int, ...] | None:
     side = math.isqrt(model.n_features)
     if model.feature_names or side < 8 or side**2 != model.n_features:
         return None
-    axes = model.axes[:COMPONENTS]
+    axes = model.components[:COMPONENTS]
     below, aside = (np.mean((axes[:, lag:] * axes[:, :-lag]).sum(axis=1)) for lag in (side, side // 2))
     return (side, side) if below > max(aside, 0) + 0.4 else None
 
@@ -64,7 +64,7 @@ def figures(rows: Rows, shape: tuple[int, ...] | None) -> dict[str, list[Markup]
     model, k = rows.model, rows.model.n_components
     first, several = range(min(k, 2)), range(max(len(rows.colourings), 1))
     clouds = [rows.cloud(first, colour) for colour in several] + ([rows.cloud(range(2, 4))] if k >= 4 else [])
-    statistics = range(2 if model.discarded[0] else 1)
+    statistics = range(2 if model.tail_norms[0] else 1)
     chart = partial(draw_chart, statistics=rows.results, level=LEVEL)
     drawn = {
         "scree": [_svg(5.2, 3.5, partial(plot.scree, model))],

@@ -5,17 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from gpupca import engine
-from gpupca.backends.base import Array
-from gpupca.engine.diagnostics import Monitor
-from gpupca.formats import Scan
-from gpupca.formats.table import IDENTIFIERS
+from gpupca._types import Array
+from gpupca.io import Scan
+from gpupca.io.table import IDENTIFIERS
 from gpupca.model import Model
 from gpupca.model.limits import ControlLimits, training_limits
+from gpupca.options import Options
 from gpupca.plot.cloud import Cloud
 from gpupca.plot.colours import Colouring, Tally, colouring
 from gpupca.plot.inputs import blocks, spooled
 from gpupca.sources.base import ROWS, Source
+from gpupca.transform.diagnostics import Monitor
+from gpupca.transform.run import iter_transform
 
 LEVEL = 0.99
 COMPONENTS = 4  # that are drawn
@@ -59,8 +60,8 @@ class Rows:
         return self.codes.block(ROWS, span)[:, colour]
 
 
-def gather(model: Model, found: Scan, options: engine.Options) -> Rows:
-    results = spooled(engine.in_order(Overview, model, found, options))
+def gather(model: Model, found: Scan, options: Options) -> Rows:
+    results = spooled(iter_transform(Overview, model, found, options))
     limits = training_limits(model, LEVEL)
     n, farthest = results.shape[0], _farthest(results, limits)
     name_label, colourings = _roles(found, n)

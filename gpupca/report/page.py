@@ -5,12 +5,13 @@ from pathlib import Path
 
 import jinja2
 
-from gpupca import __version__, engine
+from gpupca import __version__
 from gpupca.files import PathLike, atomic
-from gpupca.formats import Scan
-from gpupca.formats.refusals import dimensions, listed
+from gpupca.io import Scan
+from gpupca.io.errors import dimensions, listed
 from gpupca.model import Model
 from gpupca.model.importance import notes as model_notes
+from gpupca.options import Options
 from gpupca.plot.cloud import MOST_MARKS
 from gpupca.plot.style import counted, number, percent, shown
 from gpupca.report.drawing import ARROWS, figures, image_shape
@@ -31,7 +32,7 @@ def check_report_name(path: Path) -> None:
         raise ValueError(f"Cannot write a report to {path}: end its name with .html.")
 
 
-def write_report(path: PathLike, model: Model, found: Scan, options: engine.Options) -> None:
+def write_report(path: PathLike, model: Model, found: Scan, options: Options) -> None:
     """`model` is the fit of `found` with `options`."""
     check_report_name(Path(path))
     rows, shape = gather(model, found, options), image_shape(model, found)
@@ -50,7 +51,7 @@ def write_report(path: PathLike, model: Model, found: Scan, options: engine.Opti
         shape=shape,
         shape_is_stated=bool(found.image_shape),
         table=list(
-            zip(range(1, _MOST_LISTED + 1), model.deviations, model.variances, shares, shares.cumsum(), strict=False)
+            zip(range(1, _MOST_LISTED + 1), model.component_std, model.variances, shares, shares.cumsum(), strict=False)
         ),
         figures=figures(rows, shape),
         read=_what_was_read(model, found, rows.results.shape[0]),
@@ -75,17 +76,17 @@ def _what_was_read(model: Model, found: Scan, n: int) -> dict[str, str]:
     return facts | ({"Notes": "; ".join(list(notes)[:12])} if notes else {})
 
 
-def _how_it_was_solved(model: Model, options: engine.Options, n: int) -> dict[str, str]:
+def _how_it_was_solved(model: Model, options: Options, n: int) -> dict[str, str]:
     report, wanted = model.report, options.n_components
-    if options.share:
-        rule = f"the fewest that hold {100 * options.share:g}% of the variance"
+    if options.variance_ratio:
+        rule = f"the fewest that hold {100 * options.variance_ratio:g}% of the variance"
     else:
         rule = {None: "all there are", "mle": "by Minka's rule"}.get(wanted, "as asked")
     steps = ["centred" if model.center else "not centred", "not scaled" if model.scale is None else "scaled"]
     return {
         "Components": f"{model.n_components:,}, {rule}",
         "Features": ", ".join(steps) + " to unit variance" * (options.scale is True),
-        "Gaps": _GAPS[model.missing] + f" ({n - round(model.count):,})" * (model.missing == "drop"),
+        "Gaps": _GAPS[model.missing] + f" ({n - round(model.n_samples):,})" * (model.missing == "drop"),
         "Scores": "whitened" if model.whiten else "not whitened",
         "Method": f"{_SOLVERS.get(report.solver, 'direct')} ({report.solver})",
         "Run": f"on {report.device} in {report.precision}, {report.passes} pass{'es' * (report.passes != 1)}, "

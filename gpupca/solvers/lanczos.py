@@ -1,237 +1,245 @@
-"""Block Lanczos with thick restarts, for the leading eigenpairs of A.T @ A given only its products."""
+"""Block Lanczos with full reorthogonalisation and thick restarts (Golub and Underwood, 1977; Wu and Simon, 2000).
+
+Each step multiplies a (dim, block) block by the symmetric operator, and orthonormalises the result against the basis.
+Rayleigh-Ritz on the basis gives the pairs. Some eigenvalue lies within each pair's residual, which is its error.
+"""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpupca.backends.base import Array, Backend
+from gpupca._types import Array, DType, HostArray
+from gpupca.backends.protocol import Backend
 from gpupca.errors import SlowConvergence, TooManyComponents
-from gpupca.model.rules import FLOOR
-from gpupca.solvers.basis import Basis
-from gpupca.solvers.spectrum import Spectrum, Wanted, power_norms
+from gpupca.model.conventions import FLOOR, power_norms
+from gpupca.options import Problem
+from gpupca.solvers.base import Spectrum
+from gpupca.solvers.costs import LanczosOptions, expected_steps, longest_basis
+from gpupca.solvers.krylov_basis import Basis
 
-_STAGE_RANGE = 1e-4  # of eigenvalues that one stage finds to the last digit
+_MIN_STEPS = 3
+_DEFLATION_RANGE = 1e-4  # of eigenvalues that one round of deflation finds to the last digit
+_ROUGHLY_CONVERGED = 1 / 20  # a residual over its Ritz value
+_PLATEAU_WIDTH = 10  # tolerances
+_CLUSTER_WIDTH = 200  # target residuals
+_NOISE_EDGE = 5  # The largest eigenvalue of pure noise is at most 4 times the mean one.
 _MEASURED_VECTORS = 3
-_MOST_FOR_SHARE = 1000  # components; to find more takes minutes, which should be asked for with a count
+_MAX_FOR_RATIO = 1000  # components; to find more takes minutes, which should be asked for with a count
+_SUGGESTED_COUNT = 50
 
 
 class Operator(NamedTuple):
     apply: Callable[[Array], Array]  # float64 columns in and out
-    order: int
+    dim: int
     trace: float
-    norm: float  # Frobenius norm of the matrix that is really multiplied, which sets the rounding
-    dtype: np.dtype[Any]  # of those products
-    finer: Callable[[Array], Array] | None = None  # the same in float64, if their rounding must be measured
+    norm: float  # Frobenius norm of the matrix that is really multiplied, which sets the rounding error
+    dtype: DType  # of those products
+    reference: Callable[[Array], Array] | None = None  # `apply` in float64, if the rounding error must be measured
 
 
-class Limits(NamedTuple):
-    block: int
-    capacity: int  # basis vectors that memory allows
-    steps: int  # that it should take; it is given twice as many
-    direct_waits: bool = False  # give up as soon as `steps` look too few
-    seed: int = 0
-
-
-class Stage(NamedTuple):
-    """One slice of a spectrum too steep to find at once."""
-
-    locked: Array  # the vectors of the stages before, as rows
-    top: float  # the largest singular value of all, if there were stages before
+class Deflation(NamedTuple):
+    locked: Array  # (m, dim), the vectors that are already known
+    largest: float  # singular value of those, or 0
     null: float  # singular values below this are null
 
 
-def block_size(count: int, order: int, sparse: bool = False) -> int:
-    """Narrow blocks need the fewest products, and wide ones the fewest passes. Sparse products gain less from width."""
-    return min(16 if count <= (96 if sparse else 32) else 32, order)
-
-
-def expected_steps(count: int, block: int, tol: float) -> float:
-    """On a spectrum that falls as real data's do."""
-    return 1.5 - 0.7 * math.log10(tol) + 3.5 * count / block
-
-
-def longest_basis(count: int, block: int) -> int:
-    """Beyond it, orthogonalising costs more than a restart loses."""
-    return max(4 * count, 2 * count + 10 * block)
-
-
 class Ritz(NamedTuple):
-    values: Array  # all of them, falling
-    coordinates: Array
-    residuals: Array
-    noise: Array  # what rounding may add to each residual
+    values: HostArray  # (basis,), descending
+    coordinates: HostArray  # (basis, basis), the vectors as columns, in the basis
+    residuals: HostArray
+    rounding: HostArray  # what rounding may add to each residual
 
 
 def leading(
-    backend: Backend, operator: Operator, wanted: Wanted, limits: Limits, stage: Stage | None = None
+    backend: Backend, operator: Operator, problem: Problem, options: LanczosOptions, deflation: Deflation | None = None
 ) -> Spectrum:
-    """Iterate until every wanted residual is small. In a stage, only the pairs near the top are wanted."""
-    run = _Run(backend, operator, limits, stage)
-    shortfalls = []
-    for step in range(1, 2 * limits.steps + 1):
-        ritz = run.advance()
-        count, targets = _goal(ritz, operator, wanted, limits.block, stage)
-        if wanted.share and stage is None and len(run.block):
-            _check_share(ritz, operator, wanted, limits)
-        if count <= len(targets):
-            shortfalls.append(float((ritz.residuals[:count] / targets[:count]).max()))
-            if not len(run.block) or (shortfalls[-1] <= 1 and step >= 3):
-                break
-            if (
-                limits.direct_waits
-                and _steps_left(shortfalls, step, ritz.values, count, operator, limits) > limits.steps
-            ):
-                raise SlowConvergence("the iteration converges too slowly")
-        elif not len(run.block):
+    """Iterate until every wanted residual is small. Under deflation, only the pairs near the top are wanted."""
+    state = _Iteration(backend, operator, options, deflation)
+    shortfalls = []  # at each step, the worst residual over its target
+    for step in range(1, 2 * options.steps + 1):
+        ritz = state.advance()
+        k, targets = _targets(ritz, operator, problem, options.block, deflation)
+        if k <= len(targets):
+            shortfalls.append(float((ritz.residuals[:k] / targets[:k]).max()))
+        if state.is_exhausted or (k <= len(targets) and shortfalls[-1] <= 1 and step >= _MIN_STEPS):
             break
-        run.make_room(ritz, count)
+        if problem.variance_ratio and deflation is None:
+            _check_ratio(ritz, operator, problem, options)
+        may_give_up = options.has_fallback and k <= len(targets)
+        if (
+            may_give_up
+            and _steps_left(shortfalls, step, ritz.values, k, operator.dim, operator.trace, options) > options.steps
+        ):
+            raise SlowConvergence("the iteration converges too slowly")
+        state.restart_if_full(ritz, k)
     else:
         raise SlowConvergence(f"the iteration did not converge in {step} passes")
 
-    count = min(count, len(ritz.values))
-    if len(run.block) and _crowded(ritz.values[:count], targets, limits.block):
-        wider = limits._replace(block=min(4 * limits.block, count + 1))
-        del run  # Frees its basis.
-        return leading(backend, operator, wanted, wider, stage)
-    return run.spectrum(ritz, count, _hiding(ritz.values, operator, wanted.tol, limits.block))
+    k = min(k, len(ritz.values))
+    if not state.is_exhausted and _cluster_fills_block(ritz.values[:k], targets, options.block):
+        del state  # This frees its basis.
+        return leading(backend, operator, problem, options._replace(block=min(4 * options.block, k + 1)), deflation)
+    return state.spectrum(ritz, k, _plateau_factors(ritz.values, operator.dim, problem.tol, options.block))
 
 
-def _goal(ritz: Ritz, operator: Operator, wanted: Wanted, block: int, stage: Stage | None) -> tuple[int, Array]:
+def _targets(
+    ritz: Ritz, operator: Operator, problem: Problem, block: int, deflation: Deflation | None
+) -> tuple[int, HostArray]:
     """How many pairs must converge, and to what residuals."""
     values = ritz.values
-    count = wanted.among(values, operator.trace)
-    if stage is None:
-        room = 0.9 * (wanted.tol * values - ritz.noise) / _hiding(values, operator, wanted.tol, block)
-        return count, np.maximum(room, ritz.noise / 8 + 1e-300)
-    if values[0] <= stage.null**2:
-        return 1, np.full(len(values), stage.null**2 / 4 + 1e-300)
-    count = min(
-        count, int(np.count_nonzero(values >= _STAGE_RANGE * values[0])) + (values[-1] >= _STAGE_RANGE * values[0])
-    )
-    # Later stages see what these vectors miss, which must stay below the promise's floor.
-    return count, FLOOR / 20 * max(stage.top, values[0] ** 0.5) * values**0.5 + 1e-300
+    k = problem.n_wanted(values, operator.trace)
+    if deflation is None:
+        room = 0.9 * (problem.tol * values - ritz.rounding) / _plateau_factors(values, operator.dim, problem.tol, block)
+        return k, np.maximum(room, ritz.rounding / 8 + 1e-300)  # Below that, more steps would gain nothing.
+    if values[0] <= deflation.null**2:
+        return 1, np.full(len(values), deflation.null**2 / 4 + 1e-300)
+    in_range = values >= _DEFLATION_RANGE * values[0]
+    k = min(k, int(np.count_nonzero(in_range)) + in_range[-1])  # If the last is in range, so may be one more.
+    # Later rounds see what these vectors miss, which must stay well below the promise's floor.
+    return k, FLOOR / 20 * max(deflation.largest, values[0] ** 0.5) * values**0.5 + 1e-300
 
 
-def _hiding(values: Array, operator: Operator, tol: float, block: int) -> Array:
+def _plateau_factors(values: HostArray, dim: int, tol: float, block: int) -> HostArray:
     """How many times its residual an unseen eigenvalue may lie above each Ritz value.
 
-    A plateau of equal eigenvalues that fills the block may be as wide as the whole order. One just above it then has
-    a weight of only about sqrt(block / order) in the best Ritz vector, and so shows that much less in the residual.
+    A plateau of equal eigenvalues that fills the block may be as wide as the whole space. One just above it then has
+    a weight of only about sqrt(block / dim) in the best Ritz vector, and so shows that much less in the residual.
     """
-    spreads = values[: max(len(values) - block + 1, 0)] - values[block - 1 :]
+    widths = values[: max(len(values) - block + 1, 0)] - values[block - 1 :]
     factors = np.ones(len(values))
-    for start in np.flatnonzero(spreads < 10 * tol * values[: len(spreads)]):
-        factors[start : start + block] = 2 * math.sqrt(operator.order / block)
+    for start in np.flatnonzero(widths < _PLATEAU_WIDTH * tol * values[: len(widths)]):
+        factors[start : start + block] = 2 * math.sqrt(dim / block)
     return factors
 
 
-def _check_share(ritz: Ritz, operator: Operator, wanted: Wanted, limits: Limits) -> None:
-    """Give up once the pairs found show that the share needs too many: none to come is larger than the last found."""
-    assert wanted.share
-    found = int(np.cumprod(ritz.residuals <= ritz.values / 20).sum())
-    if not found or not ritz.values[found - 1]:
+def _cluster_fills_block(values: HostArray, targets: HostArray, block: int) -> bool:
+    """A block finds no more copies of an eigenvalue than it has vectors, so that many copies may hide more."""
+    first = values[: max(len(values) - block, 0)]
+    last = values[block - 1 : -1]
+    margin = targets[: len(first)]
+    return bool(((first - last <= _CLUSTER_WIDTH * margin) & (first - values[-1] > margin)).any())
+
+
+def _check_ratio(ritz: Ritz, operator: Operator, problem: Problem, options: LanczosOptions) -> None:
+    """Give up once the pairs found show that the ratio needs too many: none to come is larger than the last found."""
+    ratio = problem.variance_ratio
+    n_found = int(np.cumprod(ritz.residuals <= _ROUGHLY_CONVERGED * ritz.values).sum())
+    if not (ratio and n_found and ritz.values[n_found - 1]):
         return
-    held = (ritz.values + ritz.residuals)[:found]
-    least = found + (wanted.share * operator.trace - held.sum()) / held[-1]
-    room = limits.capacity - limits.block
+    upper = (ritz.values + ritz.residuals)[:n_found]
+    n_needed = int(n_found + (ratio * operator.trace - upper.sum()) / upper[-1])
+    room = options.capacity - options.block
     if len(ritz.values) > room:  # The basis is full, so no more will come into view.
-        least = max(least, wanted.among(ritz.values, operator.trace))
-    if limits.direct_waits and expected_steps(int(least), limits.block, wanted.tol) > 2 * limits.steps:
+        n_needed = max(n_needed, problem.n_wanted(ritz.values, operator.trace))
+    if options.has_fallback and expected_steps(n_needed, options.block, problem.tol) > 2 * options.steps:
         raise SlowConvergence("the iteration converges too slowly")
-    if least > max(min(room, _MOST_FOR_SHARE), found):
+    if n_needed > max(min(room, _MAX_FOR_RATIO), n_found):
+        explained = ritz.values[:n_found].sum() / operator.trace
+        suggested = max(min(_SUGGESTED_COUNT, options.capacity // 4), 1)
         raise TooManyComponents(
-            f"{100 * wanted.share:g}% of the variance needs about {int(least):,} components or more, too many to "
-            f"find by iteration: the first {found:,} hold {ritz.values[:found].sum() / operator.trace:.1%}. "
-            f"Ask for a count, such as n_components={max(min(50, limits.capacity // 4), 1)}, or allow more memory."
+            f"{100 * ratio:g}% of the variance needs about {n_needed:,} components or more, too many to find by "
+            f"iteration: the first {n_found:,} hold {explained:.1%}. "
+            f"Ask for a count, such as n_components={suggested}, or allow more memory."
         )
 
 
 def _steps_left(
-    shortfalls: list[float], step: int, values: Array, count: int, operator: Operator, limits: Limits
+    shortfalls: list[float], step: int, values: HostArray, k: int, dim: int, trace: float, options: LanczosOptions
 ) -> float:
-    """A hopeful guess, since convergence speeds up as it goes."""
-    blocks, unseen = count / limits.block, (operator.trace - values.sum()) / max(operator.order - len(values), 1)
-    if step < 2 + blocks:
+    """An optimistic guess, since convergence speeds up as it goes. Its constants are empirical."""
+    n_blocks = k / options.block
+    if step < 2 + n_blocks:
         return 0
-    if values[count - 1] < 5 * unseen:  # It lies in the noise, whose edge is at most 4 times its mean.
-        return 20 + 5 * blocks - step
-    rate = math.log(shortfalls[-3] / shortfalls[-1]) / 2 if len(shortfalls) >= 3 else math.inf
-    return math.log(shortfalls[-1]) / max(2 * rate, 0.5)
+    mean_unseen = (trace - values.sum()) / max(dim - len(values), 1)
+    if values[k - 1] < _NOISE_EDGE * mean_unseen:
+        return 20 + 5 * n_blocks - step
+    rate = math.log(shortfalls[-3] / shortfalls[-1]) if len(shortfalls) >= 3 else math.inf  # twice that of one step
+    return math.log(shortfalls[-1]) / max(rate, 0.5)
 
 
-def _crowded(values: Array, targets: Array, block: int) -> bool:
-    """A block finds no more copies of an eigenvalue than it has vectors, so as many copies may hide more."""
-    first, last = values[: max(len(values) - block, 0)], values[block - 1 : -1]
-    margin = targets[: len(first)]
-    return bool(((first - last <= 200 * margin) & (first - values[-1] > margin)).any())
-
-
-class _Run:
-    def __init__(self, backend: Backend, operator: Operator, limits: Limits, stage: Stage | None) -> None:
-        self.operator, self.limits = operator, limits
-        locked = backend.xp.zeros((0, operator.order)) if stage is None else stage.locked
-        self.basis = Basis(backend, limits.capacity, locked, np.random.default_rng([limits.seed, len(locked)]))
-        self.block = self.basis.random_block(min(limits.block, self.basis.room))
-        self._energy = np.zeros(0)  # of the products that each basis vector is made of
-        self._start = np.eye(len(self.block))  # the first block, in the basis
-        self._dropped: list[tuple[Array, Array]] = []
+class _Iteration:
+    def __init__(
+        self, backend: Backend, operator: Operator, options: LanczosOptions, deflation: Deflation | None
+    ) -> None:
+        locked = backend.xp.zeros((0, operator.dim)) if deflation is None else deflation.locked
+        self.operator = operator
+        self.capacity = options.capacity
+        self.basis = Basis(backend, options.capacity, locked, np.random.default_rng([options.seed, len(locked)]))
+        self.block = self.basis.random_block(min(options.block, self.basis.max_size))  # (block, dim), the next vectors
+        self._n_steps = 0
         self._rounding = 4 * float(np.finfo(operator.dtype).eps) * operator.norm  # of a product, over norm(A @ v)
-        self._steps = 0
+        self._product_squares = np.zeros(0)  # norm(A @ v)**2 of the products that each basis vector is made of
+        self._start = np.eye(len(self.block))  # the first block, in the basis
+        self._dropped: list[tuple[HostArray, HostArray]] = []  # at each restart: Ritz values, and their weights
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether the basis spans the whole space."""
+        return not len(self.block)
 
     def advance(self) -> Ritz:
-        size, operator, basis = len(self.block), self.operator, self.basis
-        if len(basis) + size > self.limits.capacity:
+        basis = self.basis
+        size = len(self.block)
+        if len(basis) + size > self.capacity:
             raise SlowConvergence("the Krylov basis does not fit in memory")
-        product = basis.backend.xp.ascontiguousarray(operator.apply(self.block.T).T)
-        self._steps += 1
-        if operator.finer and self._steps == min(2, math.ceil(basis.room / size)):
-            self._measure_rounding(operator.finer, product)
-        self.block, missed = basis.extend(self.block, product)
+        product = basis.backend.xp.ascontiguousarray(self.operator.apply(self.block.T).T)
+        self._n_steps += 1
+        if self.operator.reference and self._n_steps == min(2, math.ceil(basis.max_size / size)):
+            self._measure_rounding(self.operator.reference, product)
+        self.block, remainder = basis.extend(self.block, product)
+
         values, coordinates = np.linalg.eigh(basis.projection)
-        values, coordinates = np.maximum(values[::-1], 0), coordinates[:, ::-1]
-        self._energy = np.append(self._energy, abs(basis.projection.diagonal()[-size:]))
-        noise = self._rounding * (np.sqrt(self._energy @ coordinates**2) + (values[0] / operator.order) ** 0.5)
+        values = np.maximum(values[::-1], 0)
+        coordinates = coordinates[:, ::-1]
         unit = values[0] or 1.0
-        residuals = unit * np.linalg.norm(missed / unit @ coordinates[-size:], axis=0)
-        return Ritz(values, coordinates, residuals, noise + 2.0**-50 * values[0])
+        residuals = unit * np.linalg.norm(remainder / unit @ coordinates[-size:], axis=0)
 
-    def _measure_rounding(self, finer: Callable[[Array], Array], product: Array) -> None:
+        self._product_squares = np.append(self._product_squares, abs(basis.projection.diagonal()[-size:]))
+        product_norms = np.sqrt(self._product_squares @ coordinates**2) + (values[0] / self.operator.dim) ** 0.5
+        return Ritz(values, coordinates, residuals, self._rounding * product_norms + 2.0**-50 * values[0])
+
+    def _measure_rounding(self, reference: Callable[[Array], Array], product: Array) -> None:
         """The second block leans to the leading pairs, whose sums are the least mixed in sign, and so round worst."""
-        xp, energies = self.basis.backend.xp, abs((self.block * product).sum(axis=1))
-        chosen = xp.argsort(-energies)[:_MEASURED_VECTORS]
-        errors = xp.linalg.norm(finer(self.block[chosen].T).T - product[chosen], axis=1)
-        self._rounding = max(self._rounding, 3 * float((errors / (xp.sqrt(energies[chosen]) + 1e-300)).max()))
+        xp = self.basis.backend.xp
+        squares = abs((self.block * product).sum(axis=1))
+        chosen = xp.argsort(-squares)[:_MEASURED_VECTORS]
+        errors = xp.linalg.norm(reference(self.block[chosen].T).T - product[chosen], axis=1)
+        self._rounding = max(self._rounding, 3 * float((errors / (xp.sqrt(squares[chosen]) + 1e-300)).max()))
 
-    def make_room(self, ritz: Ritz, count: int) -> None:
-        """Restart when memory, or the cost of a long basis, calls for it."""
-        size, block = len(self.basis), len(self.block)
-        limit = min(self.limits.capacity, longest_basis(count, block))
-        if size + block <= limit or limit >= self.basis.room:
+    def restart_if_full(self, ritz: Ritz, k: int) -> None:
+        """Keep only the leading Ritz vectors, when memory or the cost of a long basis calls for it."""
+        block = len(self.block)
+        limit = min(self.capacity, longest_basis(k, block))
+        if len(self.basis) + block <= limit or limit >= self.basis.max_size:
             return
-        keep = min(count + (limit - count) // 3, limit - block)
-        if keep < count:
+        keep = min(k + (limit - k) // 3, limit - block)
+        if keep < k:
             raise SlowConvergence("the Krylov basis does not fit in memory")
         start = self._start_in(ritz)
         self._dropped.append((ritz.values[keep:], (start[keep:] ** 2).mean(axis=1)))
-        self._start, self._energy = start[:keep], self._energy @ ritz.coordinates[:, :keep] ** 2
+        self._start = start[:keep]
+        self._product_squares = self._product_squares @ ritz.coordinates[:, :keep] ** 2
         self.basis.restart(ritz.values[:keep], ritz.coordinates[:, :keep])
 
-    def _start_in(self, ritz: Ritz) -> Array:
+    def _start_in(self, ritz: Ritz) -> HostArray:
         return ritz.coordinates[: len(self._start)].T @ self._start
 
-    def spectrum(self, ritz: Ritz, count: int, hiding: Array) -> Spectrum:
-        values, misfit = ritz.values[:count] ** 0.5, (hiding * ritz.residuals + ritz.noise)[:count]
+    def spectrum(self, ritz: Ritz, k: int, plateau_factors: HostArray) -> Spectrum:
+        values = ritz.values[:k] ** 0.5
+        misfit = (plateau_factors * ritz.residuals + ritz.rounding)[:k]
         errors = misfit / np.maximum(values, misfit**0.5 + 1e-300)
-        return Spectrum(values, self.basis.combine(ritz.coordinates[:, :count]).T, errors, self._rest(ritz, count))
+        return Spectrum(values, self.basis.combine(ritz.coordinates[:, :k]).T, errors, self._tail_norms(ritz, k))
 
-    def _rest(self, ritz: Ritz, count: int) -> Array:
-        """The first block was random, so its weight on each Ritz value counts the eigenvalues near that value."""
-        counts = self.basis.room * (self._start_in(ritz) ** 2).mean(axis=1)
-        counts[(ritz.residuals <= ritz.values / 20) & (counts < 3)] = 1  # found, so no need to estimate
-        nodes = [(ritz.values[count:], counts[count:])]
-        nodes += [(values, self.basis.room * weights) for values, weights in self._dropped]
-        norms = power_norms(*map(np.concatenate, zip(*nodes, strict=True)))
-        norms[0] = abs(self.operator.trace - ritz.values[:count].sum())
+    def _tail_norms(self, ritz: Ritz, k: int) -> HostArray:
+        """Stochastic Lanczos quadrature: the random first block's weight on a Ritz value counts those near it."""
+        size = self.basis.max_size
+        counts = size * (self._start_in(ritz) ** 2).mean(axis=1)
+        is_single = (ritz.residuals <= _ROUGHLY_CONVERGED * ritz.values) & (counts < 3)
+        counts[is_single] = 1
+        nodes = np.concatenate([ritz.values[k:], *(values for values, _ in self._dropped)])
+        weights = np.concatenate([counts[k:], *(size * weights for _, weights in self._dropped)])
+        norms = power_norms(nodes, weights)
+        norms[0] = abs(self.operator.trace - ritz.values[:k].sum())
         return np.minimum.accumulate(norms)

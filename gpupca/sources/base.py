@@ -3,22 +3,59 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from operator import add
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca.backends.base import Array, Backend, Blocks, Feed, Sink, T, Work
+from gpupca._types import Array, DType, T
+from gpupca.backends.protocol import Backend, Blocks, Feed, Sink, Work
 
 ROWS, COLUMNS = 0, 1
+ALL = slice(None)
+
+Tiles = Iterator[tuple[slice, slice, Array]]  # rows, columns, stored block
+
+
+class StorageInfo(NamedTuple):
+    """What the planner needs to know of a source. The fields are as there."""
+
+    shape: tuple[int, int]
+    itemsize: int
+    nonzeros: int | None
+    chunk_shape: tuple[int, int]
+    on_disk: bool
+    on_gpu: bool
+    conversion_bytes: int
+    remote: bool = False
+
+    @property
+    def n_values(self) -> int:
+        return self.shape[0] * self.shape[1] if self.nonzeros is None else self.nonzeros
+
+    @property
+    def bytes(self) -> int:
+        return self.n_values * (self.itemsize + 4 * (self.nonzeros is not None))
+
+    @property
+    def gpu_bytes(self) -> int:
+        """Of a copy on a GPU, where sparse values are floats."""
+        if self.nonzeros is None:
+            return self.bytes
+        return self.n_values * (8 if self.itemsize <= 2 else 12) + 4 * max(self.shape)
+
+    def sides(self, axis: int) -> tuple[int, int]:
+        """The length along this axis, and across it."""
+        return self.shape[axis], self.shape[1 - axis]
 
 
 @dataclass(frozen=True)
-class Cut:
+class Blocking:
     """How a pass divides a matrix: into blocks of `size` rows or columns, `lanes` at a time."""
 
     axis: int
     size: int
-    lanes: int = 1
+    n_threads: int = 1
     tick: Callable[[int], object] | None = None  # told the length of each block that is read
 
     def spans(self, length: int) -> list[slice]:
@@ -26,22 +63,22 @@ class Cut:
 
 
 @dataclass(frozen=True, eq=False)
-class PerRow:
+class RowValues:
     """A value for each row from `start` on. A task on another machine is sent only those of its own rows."""
 
     values: Array
     start: int = 0
-    _sent: dict[str, "PerRow"] = field(default_factory=dict)  # by device
+    _sent: dict[str, "RowValues"] = field(default_factory=dict)  # by device
 
     def __getitem__(self, rows: slice) -> Array:
         return self.values if rows.stop is None else self.values[rows.start - self.start : rows.stop - self.start]
 
-    def only(self, rows: slice) -> "PerRow":
-        return PerRow(self[rows], rows.start)
+    def only(self, rows: slice) -> "RowValues":
+        return RowValues(self[rows], rows.start)
 
-    def on(self, backend: Backend) -> "PerRow":
+    def on(self, backend: Backend) -> "RowValues":
         if backend.name not in self._sent:
-            self._sent[backend.name] = PerRow(backend.asarray(self.values), self.start)
+            self._sent[backend.name] = RowValues(backend.asarray(self.values), self.start)
         return self._sent[backend.name]
 
 
@@ -49,7 +86,7 @@ class Source(ABC):
     """Samples in rows, features in columns; readable any number of times, from several threads."""
 
     shape: tuple[int, int]
-    dtype: np.dtype[Any]
+    dtype: DType
     feature_names: Sequence[str] | None = None
     device: int | None = None  # the CUDA card that holds it
     on_disk: bool = False
@@ -57,14 +94,19 @@ class Source(ABC):
     nonzeros: int | None = None  # set when blocks are sparse matrices
     canonical: bool = True  # False for sparse blocks on a card that must be sorted before each use
     # The rows and columns that storage delivers together: a cut across them reads them again.
-    grain: tuple[int, int] = (1, 1)
-    turn_bytes: int = 0  # memory that `along` takes to serve a cut across the grain
+    chunk_shape: tuple[int, int] = (1, 1)
+    conversion_bytes: int = 0  # memory that `along` takes to serve a cut across the grain
+
+    @property
+    def storage(self) -> StorageInfo:
+        placement = self.on_disk, self.device is not None, self.conversion_bytes, self.remote
+        return StorageInfo(self.shape, self.dtype.itemsize, self.nonzeros, self.chunk_shape, *placement)
 
     @abstractmethod
     def read(self, rows: slice, columns: slice) -> Array:
         """That part of the matrix, in its stored dtype. Both slices have a start and a stop, and no step."""
 
-    def along(self, axis: int) -> "Source":
+    def reorient(self, axis: int) -> "Source":
         """The same matrix, made ready for repeated passes cut along `axis`."""
         return self
 
@@ -82,41 +124,68 @@ class Source(ABC):
     def sample(self, count: int) -> list[Array]:
         """About `count` rows from across the matrix, in a few pieces."""
         n = self.shape[0]
-        pieces = 8 if n > count and self.grain[ROWS] * 256 <= n else 1
+        pieces = 8 if n > count and self.chunk_shape[ROWS] * 256 <= n else 1
         starts = (i * n // pieces for i in range(pieces))
         return [self.block(ROWS, slice(at, min(at + max(count // pieces, 1), n))) for at in starts]
 
-    def fold(self, backend: Backend, cut: Cut, work: Work[T], merge: Callable[[T, T], T]) -> T:
-        return backend.fold(self.blocks(cut), work, merge)
+    def fold(self, backend: Backend, blocking: Blocking, work: Work[T], merge: Callable[[T, T], T]) -> T:
+        return backend.fold(self.blocks(blocking), work, merge)
 
-    def map(self, backend: Backend, cut: Cut, work: Work[Feed], out: Sink) -> None:
-        backend.map(self.blocks(cut), work, out)
+    def map(self, backend: Backend, blocking: Blocking, work: Work[Feed], out: Sink) -> None:
+        backend.map(self.blocks(blocking), work, out)
 
-    def pointers(self, axis: int) -> Array | None:
+    def indptr(self, axis: int) -> Array | None:
         """How many non-zeros come before each row or column, and in all, where that is at hand on the host."""
         return None
 
-    def spans(self, cut: Cut) -> list[slice]:
+    def spans(self, blocking: Blocking) -> list[slice]:
         """A cut is sized for rows of average length, so runs of much fuller ones are cut again."""
-        length, pointers = self.shape[cut.axis], self.pointers(cut.axis)
+        length, pointers = self.shape[blocking.axis], self.indptr(blocking.axis)
         if pointers is None:
-            return cut.spans(length)
-        most, spans, start = 1.25 * int(pointers[-1] - pointers[0]) * cut.size / max(length, 1), [], 0
+            return blocking.spans(length)
+        most, spans, start = 1.25 * int(pointers[-1] - pointers[0]) * blocking.size / max(length, 1), [], 0
         while start < length:
-            near = pointers[start : start + cut.size + 1]
+            near = pointers[start : start + blocking.size + 1]
             stop = start + max(int(np.searchsorted(near - near[0], most, "right")) - 1, 1)
             spans.append(slice(start, stop))
             start = stop
         return spans
 
-    def blocks(self, cut: Cut) -> Blocks:
+    def blocks(self, blocking: Blocking) -> Blocks:
         def read(span: slice) -> Array:
-            block = self.block(cut.axis, span)
-            if cut.tick:
-                cut.tick(span.stop - span.start)
+            block = self.block(blocking.axis, span)
+            if blocking.tick:
+                blocking.tick(span.stop - span.start)
             return block
 
-        return Blocks(read, self.spans(cut), cut.lanes)
+        return Blocks(read, self.spans(blocking), blocking.n_threads)
+
+
+@dataclass
+class BlockReader:
+    """Passes over a source on one device, counted."""
+
+    source: Source
+    backend: Backend
+    blocking: Blocking
+    n_passes: int = 0
+
+    def begin_pass(self) -> Blocking:
+        self.n_passes += 1
+        return self.blocking
+
+    def fold(self, work: Callable[[Backend, Tiles], T], merge: Callable[[T, T], T]) -> T:
+        """For work that is the same on blocks of rows and of columns."""
+        by_rows = self.blocking.axis == ROWS
+
+        def on_tiles(backend: Backend, feed: Feed) -> T:
+            return work(backend, ((span, ALL, raw) if by_rows else (ALL, span, raw) for span, raw in feed))
+
+        return self.source.fold(self.backend, self.begin_pass(), on_tiles, merge)
+
+
+def add_each(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(map(add, first, second))
 
 
 class Window(Source):
@@ -125,13 +194,13 @@ class Window(Source):
     def __init__(self, source: Source, rows: slice) -> None:
         self._source, self._start = source, rows.start
         self.shape, self.dtype = (rows.stop - rows.start, source.shape[1]), source.dtype
-        self.device, self.on_disk, self.grain = source.device, source.on_disk, source.grain
+        self.device, self.on_disk, self.chunk_shape = source.device, source.on_disk, source.chunk_shape
         if source.nonzeros is not None:
-            own = self.pointers(ROWS)
+            own = self.indptr(ROWS)
             self.nonzeros = source.nonzeros * self.shape[0] // source.shape[0] if own is None else int(own[-1] - own[0])
 
-    def pointers(self, axis: int) -> Array | None:
-        every = self._source.pointers(ROWS) if axis == ROWS else None
+    def indptr(self, axis: int) -> Array | None:
+        every = self._source.indptr(ROWS) if axis == ROWS else None
         return None if every is None else every[self._start : self._start + self.shape[0] + 1]
 
     def read(self, rows: slice, columns: slice) -> Array:

@@ -4,12 +4,14 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
-from gpupca.backends.base import Array, Backend, Feed, T, Work
-from gpupca.sources import foreign
-from gpupca.sources.array import ArraySource
-from gpupca.sources.base import ROWS, Cut, Source
+from gpupca._types import Array, T, is_sparse
+from gpupca.backends.protocol import Backend, Feed, Work
+from gpupca.backends.sparse import transposed
+from gpupca.sources import tensors
+from gpupca.sources.base import ROWS, Blocking, Source
+from gpupca.sources.csr import SparseSource
+from gpupca.sources.dense import ArraySource
 from gpupca.sources.shards import stack
-from gpupca.sources.sparse import SparseSource, is_sparse, transposed
 
 
 class Cached(Source):
@@ -33,16 +35,20 @@ class Cached(Source):
 
     def release(self) -> None:
         self.backend = None
-        self.on_disk, self.grain, self.turn_bytes = self.source.on_disk, self.source.grain, self.source.turn_bytes
+        self.on_disk, self.chunk_shape, self.conversion_bytes = (
+            self.source.on_disk,
+            self.source.chunk_shape,
+            self.source.conversion_bytes,
+        )
         self._feeder, self._axis = self.source, ROWS
         self._spans: list[slice] = []  # of the blocks, once all have arrived
         self._blocks: list[Source] = []
 
-    def along(self, axis: int) -> Source:
+    def reorient(self, axis: int) -> Source:
         if self.backend is None:
-            return self.source.along(axis)
+            return self.source.reorient(axis)
         if not self._blocks:
-            self._feeder = self.source.along(axis)
+            self._feeder = self.source.reorient(axis)
         return self
 
     def workers(self, device: str, repays: bool) -> Backend | None:
@@ -51,17 +57,17 @@ class Cached(Source):
     def sample(self, count: int) -> list[Array]:
         return self._feeder.sample(count)
 
-    def pointers(self, axis: int) -> Array | None:
-        return self._feeder.pointers(axis)
+    def indptr(self, axis: int) -> Array | None:
+        return self._feeder.indptr(axis)
 
-    def spans(self, cut: Cut) -> list[slice]:
+    def spans(self, blocking: Blocking) -> list[slice]:
         """None of them joins two of the kept blocks, which would copy both."""
-        if not self._blocks or cut.axis != self._axis:
-            return super().spans(cut)
+        if not self._blocks or blocking.axis != self._axis:
+            return super().spans(blocking)
         return [
             slice(whole.start + part.start, whole.start + part.stop)
             for whole in self._spans
-            for part in cut.spans(whole.stop - whole.start)
+            for part in blocking.spans(whole.stop - whole.start)
         ]
 
     def read(self, rows: slice, columns: slice) -> Array:
@@ -77,9 +83,9 @@ class Cached(Source):
             pieces.append(block.read(part, across))
         return stack(pieces) if self._axis == ROWS else transposed(stack(pieces))
 
-    def fold(self, backend: Backend, cut: Cut, work: Work[T], merge: Callable[[T, T], T]) -> T:
+    def fold(self, backend: Backend, blocking: Blocking, work: Work[T], merge: Callable[[T, T], T]) -> T:
         if self._blocks or backend is not self.backend:
-            return super().fold(backend, cut, work, merge)
+            return super().fold(backend, blocking, work, merge)
         arrived: list[tuple[slice, Array]] = []
 
         def keeping(feed: Feed) -> Feed:
@@ -87,9 +93,9 @@ class Cached(Source):
                 arrived.append(entry)
                 yield entry
 
-        result = super().fold(backend, cut, lambda backend, feed: work(backend, keeping(feed)), merge)
-        if sum(span.stop - span.start for span, _ in arrived) == self.shape[cut.axis]:
-            self._keep(cut.axis, sorted(arrived, key=lambda entry: entry[0].start))
+        result = super().fold(backend, blocking, lambda backend, feed: work(backend, keeping(feed)), merge)
+        if sum(span.stop - span.start for span, _ in arrived) == self.shape[blocking.axis]:
+            self._keep(blocking.axis, sorted(arrived, key=lambda entry: entry[0].start))
         return result
 
     def _keep(self, axis: int, arrived: list[tuple[slice, Array]]) -> None:
@@ -97,10 +103,10 @@ class Cached(Source):
         self._spans = [span for span, _ in arrived]
         self._blocks = [_source(block if axis == ROWS else transposed(block)) for _, block in arrived]
         self._feeder, self._axis = self.source, axis
-        self.on_disk, self.turn_bytes = False, 0
+        self.on_disk, self.conversion_bytes = False, 0
         across = self.shape[1 - axis] if self.nonzeros is not None else 1
-        self.grain = (1, across) if axis == ROWS else (across, 1)
+        self.chunk_shape = (1, across) if axis == ROWS else (across, 1)
 
 
 def _source(block: Any) -> Source:
-    return (SparseSource if is_sparse(block) else ArraySource)(block, foreign.card(block))
+    return (SparseSource if is_sparse(block) else ArraySource)(block, tensors.device_id(block))

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.backends.base import Array
-from gpupca.sources.dtypes import F64, is_long, is_whole
+from gpupca._types import F64, Array, DType, is_integer, is_long
 from gpupca.sources.integers import check_digits
 
 _ONE_AT_A_TIME = threading.Lock()  # netCDF4 and PyTables crash if two threads read at once.
@@ -22,13 +21,13 @@ class Unmasked:
         if self.dtype != F64 and self.shape:
             empty = self._read((slice(0, 0),) * len(self.shape))  # netCDF4 unpacks to another dtype than it declares.
             masks = np.ma.isMaskedArray(empty) or getattr(stored, "mask", None) is True
-            self.dtype = F64 if masks and is_whole(empty.dtype) else empty.dtype
+            self.dtype = F64 if masks and is_integer(empty.dtype) else empty.dtype
             if masks and is_long(empty.dtype) and len(self.shape) > 1:
                 check_digits(self._read((..., slice(None, None, self.shape[-2] // 1024 | 1), slice(None))))
 
     def __getitem__(self, index: Any) -> Array:
         block = self._read(index)
-        if is_whole(self.dtype) and np.ma.is_masked(block):
+        if is_integer(self.dtype) and np.ma.is_masked(block):
             raise ValueError(f"Part of the input is masked, and {self.dtype} has no NaN. Convert it to floats.")
         return filled(block, self.dtype)
 
@@ -38,7 +37,7 @@ class Unmasked:
             return np.asanyarray(self.stored[index])
 
 
-def filled(block: Array, dtype: np.dtype[Any]) -> Array:
+def filled(block: Array, dtype: DType) -> Array:
     block = block.astype(dtype, copy=False)
     return block.filled(np.nan) if np.ma.is_masked(block) else np.asarray(block)
 

@@ -14,11 +14,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from gpupca.backends.base import Array
+from gpupca._types import Array, DType, check_real
 from gpupca.files import PathLike, atomic
-from gpupca.sources.array import DISK_RUN, check_matrix, contiguous_grain
 from gpupca.sources.base import Source
-from gpupca.sources.dtypes import check_real
+from gpupca.sources.dense import DISK_RUN, check_matrix, contiguous_grain
 
 _READ_AHEAD = 2**12  # bytes; the system reads shorter runs ahead by itself
 
@@ -28,11 +27,9 @@ class BytesSource(Source):
 
     on_disk = True
 
-    def __init__(
-        self, name: str, shape: tuple[int, int], dtype: np.dtype[Any], offset: int, fortran: bool = False
-    ) -> None:
+    def __init__(self, name: str, shape: tuple[int, int], dtype: DType, offset: int, fortran: bool = False) -> None:
         self.name, self.shape, self.dtype, self.offset, self.fortran = name, shape, dtype, offset, fortran
-        self.grain = contiguous_grain(shape, not fortran, DISK_RUN // dtype.itemsize)
+        self.chunk_shape = contiguous_grain(shape, not fortran, DISK_RUN // dtype.itemsize)
 
     def open(self) -> AbstractContextManager[Any]:
         return Path(self.name).open("rb", buffering=0)
@@ -95,7 +92,7 @@ class NpySource(BytesSource):
 class NpySink:
     """Writes rows where they belong, in any order; the number of rows need not be known beforehand."""
 
-    def __init__(self, file: IO[bytes], width: int, dtype: np.dtype[Any]) -> None:
+    def __init__(self, file: IO[bytes], width: int, dtype: DType) -> None:
         self._file, self._lock = file, threading.Lock()
         self.width, self.dtype, self.rows = width, dtype, 0
         self.write_header()
@@ -116,7 +113,7 @@ class NpySink:
 
 
 @contextmanager
-def npy_sink(path: PathLike, width: int, dtype: np.dtype[Any]) -> Iterator[NpySink]:
+def npy_sink(path: PathLike, width: int, dtype: DType) -> Iterator[NpySink]:
     with atomic(path) as draft, draft.open("wb") as file:
         sink = NpySink(file, width, dtype)
         yield sink

@@ -4,16 +4,14 @@ import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
-from gpupca.backends.base import Array
+from gpupca._types import Array, DType, is_long, is_sparse
 from gpupca.backends.cpu import CPU
 from gpupca.sources.base import ROWS, Source
-from gpupca.sources.dtypes import is_long
+from gpupca.sources.csr import dense
 from gpupca.sources.integers import at_risk, rounding_refusal
-from gpupca.sources.sparse import dense, is_sparse
 
 
 def stack(pieces: Sequence[Array]) -> Array:
@@ -29,7 +27,7 @@ def stack(pieces: Sequence[Array]) -> Array:
     return np.concatenate([dense(piece) for piece in pieces])  # NumPy hands CuPy's arrays to CuPy.
 
 
-def check_conversion(where: str, block: Array, dtype: np.dtype[Any]) -> None:
+def check_conversion(where: str, block: Array, dtype: DType) -> None:
     """Refuse a block of integers that would lose digits which matter, beside blocks that make it `dtype`."""
     if is_long(block.dtype) and not is_long(dtype):
         values = CPU.to_host(block.data[:, None] if is_sparse(block) else block)
@@ -56,12 +54,12 @@ class Shards(Source):
         self.feature_names, self.device = first.feature_names, first.device
         joins = self.device is None and len(self.parts) > 1 and any(part.nonzeros is None for part in self.parts)
         self.on_disk = joins or any(part.on_disk for part in parts)  # To join dense blocks takes a copy too.
-        self.grain = (max(part.grain[0] for part in parts), max(part.grain[1] for part in parts))
+        self.chunk_shape = (max(part.chunk_shape[0] for part in parts), max(part.chunk_shape[1] for part in parts))
         if all(part.nonzeros is not None for part in self.parts):
             self.nonzeros = sum(part.nonzeros or 0 for part in self.parts)
 
-    def pointers(self, axis: int) -> Array | None:
-        each: list[Array] = [part.pointers(axis) for part in self.parts]
+    def indptr(self, axis: int) -> Array | None:
+        each: list[Array] = [part.indptr(axis) for part in self.parts]
         if any(pointers is None for pointers in each):
             return None
         return np.concatenate([[0], *map(np.diff, each)]).cumsum() if axis == ROWS else sum(each)

@@ -4,10 +4,10 @@ from abc import abstractmethod
 
 import numpy as np
 
-from gpupca.backends.base import Array
+from gpupca._types import Array
 from gpupca.sources.base import ROWS, Source
+from gpupca.sources.csr import SparseSource
 from gpupca.sources.shards import stack
-from gpupca.sources.sparse import SparseSource
 
 RUN = 2**17  # non-zeros that are read at a time where only some columns are wanted
 
@@ -20,7 +20,7 @@ class StoredCsr(Source):
     def _matrix(self, stored: slice, pointers: Array) -> Array:
         """The rows that hold those entries, given their pointers from 0."""
 
-    def pointers(self, axis: int) -> Array | None:
+    def indptr(self, axis: int) -> Array | None:
         return self._pointers if axis == ROWS else None
 
     def read(self, rows: slice, columns: slice) -> Array:

@@ -59,13 +59,13 @@ def _assert_same(pca, at, own, tol):
     assert (abs(found - deviations) <= allowed).all(), at
     np.testing.assert_allclose(host(pca.singular_values_)[at, :k], found * (own.n_samples_ - own.center) ** 0.5, 1e-6)
     np.testing.assert_allclose(host(pca.n_samples_)[at], own.n_samples_, rtol=1e-12)
-    assert (abs(host(pca.mean_)[at] - own.mean_) <= 2 * tol * own.model_.spread + 1e-7 * abs(own.mean_)).all()
+    assert (abs(host(pca.mean_)[at] - own.mean_) <= 2 * tol * own.model_.feature_std + 1e-7 * abs(own.mean_)).all()
     if own.scale_ is not None:
         np.testing.assert_allclose(host(pca.scale_)[at], own.scale_, rtol=2 * tol)
     noise = abs(host(pca.noise_variance_)[at] - own.noise_variance_)
     assert noise <= 2 * tol * own.model_.total_variance
     # An axis is fixed only as far as its deviation stands apart, and a null axis only as far as all the others are.
-    spectrum = np.append(deviations, np.sqrt(own.model_.discarded[2]))
+    spectrum = np.append(deviations, np.sqrt(own.model_.tail_norms[2]))
     gaps = np.minimum(np.append(np.inf, -np.diff(deviations)), -np.diff(spectrum))
     live = deviations > 0
     slack = np.where(live, 2 * allowed / np.maximum(gaps, 1e-200), 0)

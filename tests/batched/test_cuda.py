@@ -56,7 +56,7 @@ def test_products_copy_no_transposed_stack(machine):
     card, data = cuda.open_device(0), on_card(X.astype(float))
     with card.active():
         before = machine.cards[0].peak = machine.cards[0].used
-        products = stacks_on(card).cross(data), stacks_on(card).cross(data.mT)
+        products = stacks_on(card).syrk(data), stacks_on(card).syrk(data.mT)
     assert machine.cards[0].peak - before == sum(product.nbytes for product in products)
     np.testing.assert_allclose(products[0].get(), X.astype(float).mT @ X)
     np.testing.assert_allclose(products[1].get(), X.astype(float) @ X.mT)

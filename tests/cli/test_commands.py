@@ -14,9 +14,8 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 from gpupca.cli import _FLAGS, main
-from gpupca.engine import ladder
 from gpupca.errors import PrecisionError
-from gpupca.formats import scanning
+from gpupca.io import scanning
 
 
 def exact(frame, scale=False):
@@ -210,7 +209,7 @@ def test_the_engines_keywords_become_flags(run, frame, monkeypatch, keyword, fla
 
     if "noise.npy" in REWORDED[keyword]:
         np.save("noise.npy", np.random.default_rng(0).normal(size=(300, 200)))
-        monkeypatch.setattr(ladder._Climb, "_attempt", give_up)
+        monkeypatch.setattr("gpupca.fit.run.check_accuracy", give_up)
     message = run(REWORDED[keyword], fails=True).stderr
     assert flag in message and keyword not in message.replace(flag, "")
 

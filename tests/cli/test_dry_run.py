@@ -39,7 +39,7 @@ def test_the_plan_is_the_fit(tmp_path, device, case, kind):
     plan = json.loads(run(*flags, "--dry-run", "--json").stdout)["plan"]
     assert run(*flags, "-o", tmp_path / "model.npz").exit_code == 0
     report = gpupca.load(tmp_path / "model.npz").report_
-    said = re.search(r"(\w+) on (\S+) in (\w+): (\d+) pass\w*(?: \((\d+) if there are gaps)?", plan)
+    said = re.search(r"(\w+) on (\S+) in (\w+): (\d+) pass\w*(?: \((\d+) if there are missing values)?", plan)
     passes = said[5] if said[5] and np.isnan(X).any() else said[4]
     assert (*said.groups()[:3], int(passes)) == (report.solver, report.device, report.precision, report.passes)
 

@@ -45,7 +45,7 @@ def traffic(card):
 
     def measure(call):
         for dtype in np.float32, np.uint8:
-            card.rungs(np.dtype(dtype))  # The self-tests' bytes are sent once in a process.
+            card.precisions(np.dtype(dtype))  # The self-tests' bytes are sent once in a process.
         before = counts()
         return call(), *(counts() - before)
 

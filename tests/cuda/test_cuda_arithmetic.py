@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 from gpupca.backends import cuda
-from gpupca.backends.base import FLOAT32, FLOAT64
+from gpupca.backends.protocol import FLOAT32, FLOAT64
 from tests.standin import installed
 from tests.standin import machine as standin
 
@@ -38,7 +38,7 @@ def test_every_dtype_is_shifted_and_summed(card, stored):
     X = (normal(700, 5) * 40).astype(np.int64).astype(stored)  # unsigned types wrap to their top
     shift = np.arange(5.0)
     block = card.asarray(X)
-    out, sums = card.shift_and_sum(block, card.asarray(shift), None, FLOAT64.dtype)
+    out, sums = card.shift_and_sum(block, card.asarray(shift), FLOAT64.dtype)
     expected = X.astype(np.float64) - shift
     np.testing.assert_array_equal(out.get(), expected)
     np.testing.assert_allclose(sums.get(), expected.sum(axis=0), rtol=1e-13)
@@ -51,8 +51,10 @@ def test_every_layout_is_shifted_and_scaled(card, layout, shape):
     whole = normal(*shape, dtype=np.float32)
     X, block = LAYOUTS[layout](whole), LAYOUTS[layout](card.asarray(whole))
     shift, factor = normal(2, X.shape[1], dtype=np.float32)
-    out, sums = card.shift_and_sum(block, *map(card.asarray, (shift, factor)), FLOAT32.dtype)
-    expected = (X - shift) * factor
+    scaled = card.shift(block, *map(card.asarray, (shift, factor)), FLOAT32.dtype)
+    np.testing.assert_array_equal(scaled.get(), (X - shift) * factor)
+    out, sums = card.shift_and_sum(block, card.asarray(shift), FLOAT32.dtype)
+    expected = X - shift
     np.testing.assert_array_equal(out.get(), expected)
     assert sums.dtype == np.float64
     assert (abs(sums.get() - expected.sum(axis=0, dtype=float)) <= 5e-7 * abs(expected).sum(axis=0)).all()
@@ -69,7 +71,7 @@ def test_non_finite_values_reach_the_sums(card):
     X = np.ones((300, 4), np.float32)
     X[299, 0], X[7, 1], X[100, 2] = np.nan, -np.inf, 1e6  # the last overflows float16
     shift = card.xp.zeros(4, dtype=np.float32)
-    _, sums = card.shift_and_sum(card.asarray(X), shift, None, np.dtype(np.float16))
+    _, sums = card.shift_and_sum(card.asarray(X), shift, np.dtype(np.float16))
     np.testing.assert_array_equal(sums.get(), [np.nan, -np.inf, np.inf, 300])
 
 
@@ -83,13 +85,13 @@ def test_a_shift_of_the_wrong_length_is_refused(card):
 def test_cross_products(card, layout, shape):
     for rung, bound in (FLOAT32, 1e-5), (FLOAT64, 1e-13):
         X = normal(*shape, dtype=rung.dtype)
-        product = card.cross(LAYOUTS[layout](card.asarray(X)), rung)
+        product = card.syrk(LAYOUTS[layout](card.asarray(X)), rung)
         assert relative_error(product.get(), LAYOUTS[layout](X)) < bound
 
 
 def test_a_wide_block_is_multiplied_in_several_batches(card):
     X = normal(6200, 1100, dtype=np.float32)
-    assert relative_error(card.cross(card.asarray(X), FLOAT32).get(), X) < 1e-5
+    assert relative_error(card.syrk(card.asarray(X), FLOAT32).get(), X) < 1e-5
 
 
 @pytest.mark.parametrize("turned", [False, True])
@@ -97,17 +99,17 @@ def test_eight_bit_products_are_exact(card, turned):
     if standin.current:
         standin.card().bias = 0  # The stand-in's applies even to sums that float32 holds.
     X = np.random.default_rng(0).integers(0, 256, (250, 99), dtype=np.uint8)
-    rung = card.rungs(X.dtype)[0]
+    rung = card.precisions(X.dtype)[0]
     block = card.shift(card.asarray(X), card.xp.full(99, 255, dtype=np.float32), None, rung.dtype)
     exact = X.astype(np.int64) - 255
     block, exact = (block.T, exact.T) if turned else (block, exact)
-    np.testing.assert_array_equal(card.cross(block, rung).get(), exact.T @ exact)
+    np.testing.assert_array_equal(card.syrk(block, rung).get(), exact.T @ exact)
 
 
 def test_a_rungs_stated_error_holds_on_other_data(card):
     X = (normal(20_000, 40) + normal(20_000, 1)).astype(np.float16).astype(np.float32)
-    rung = card.rungs(X.dtype)[0]
-    assert relative_error(card.cross(card.asarray(X), rung).get(), X) < 2 * rung.error + 1e-6
+    rung = card.precisions(X.dtype)[0]
+    assert relative_error(card.syrk(card.asarray(X), rung).get(), X) < 2 * rung.error + 1e-6
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns", "sliced"])
@@ -137,9 +139,9 @@ def test_rounding_repeats_with_its_seed(card):
 @pytest.mark.parametrize("dtype", [np.float32, np.uint8])
 def test_the_padding_of_odd_widths_does_not_reach_the_product(card, width, dtype):
     X = np.random.default_rng(0).integers(0, 100, (4500, width)).astype(dtype)
-    for rung in card.rungs(X.dtype):
+    for rung in card.precisions(X.dtype):
         block = card.shift(card.asarray(X), card.xp.zeros(width, dtype=np.float32), None, rung.dtype)
-        assert relative_error(card.cross(block, rung).get(), X) < 3e-5
+        assert relative_error(card.syrk(block, rung).get(), X) < 3e-5
 
 
 def test_a_long_float32_product_is_summed_in_runs(card):
@@ -151,7 +153,7 @@ def test_a_card_that_truncates_more_gets_shorter_runs():
     runs = []
     for bias in 5e-9, 1e-8:
         with installed(bias=bias):
-            runs.append(cuda.open_device(0).rungs(FLOAT32.dtype)[0].run)
+            runs.append(cuda.open_device(0).precisions(FLOAT32.dtype)[0].run)
     assert runs == [2048, 1024]
 
 
@@ -177,7 +179,7 @@ def test_float32_stays_float32_where_cublas_would_make_it_tf32():
 )
 def test_only_rungs_that_pass_the_self_test_are_offered(hardware, dtype, names):
     with installed(**hardware):
-        assert [rung.name for rung in cuda.open_device(0).rungs(np.dtype(dtype))] == names.split()
+        assert [rung.name for rung in cuda.open_device(0).precisions(np.dtype(dtype))] == names.split()
 
 
 @pytest.mark.parametrize("left", LAYOUTS)
@@ -201,7 +203,7 @@ def test_cupy_tf32_changes_no_product(machine, monkeypatch):
     block = card.asarray(X)
     assert relative_error((block.T @ block).get(), X) > 1e-5
     assert relative_error(card.matmul(block.T, block).get(), X) < 1e-6
-    assert relative_error(card.cross(block, FLOAT32).get(), X) < 1e-6
+    assert relative_error(card.syrk(block, FLOAT32).get(), X) < 1e-6
 
 
 def test_a_sparse_product_leaves_the_callers_matrix_alone(card):
@@ -225,7 +227,7 @@ def test_factorisations(card, rank):
         values, vectors = (part.get() for part in card.svd(card.asarray(matrix)))
         np.testing.assert_allclose(values, exact, atol=1e-12)
         np.testing.assert_allclose((vectors * values**2) @ vectors.T, matrix.T @ matrix, atol=1e-11)
-        R = card.triangle(card.asarray(matrix)).get()
+        R = card.qr_r(card.asarray(matrix)).get()
         assert len(R) == 6
         np.testing.assert_allclose(np.triu(R).T @ R, matrix.T @ matrix, atol=1e-11)
     R = card.cholesky(card.asarray(scatter + np.eye(6))).get()
@@ -234,7 +236,7 @@ def test_factorisations(card, rank):
 
 def test_a_triangle_does_not_keep_its_block_alive(machine):
     card = cuda.open_device(0)
-    triangle = card.triangle(card.asarray(normal(1000, 5)))
+    triangle = card.qr_r(card.asarray(normal(1000, 5)))
     assert machine.cards[0].used == triangle.nbytes
 
 
@@ -254,7 +256,7 @@ def test_cholesky_of_an_indefinite_matrix_raises(card):
 
 @pytest.mark.parametrize("fault", ["status", "nan", "error"])
 @pytest.mark.parametrize(
-    ("routine", "method"), [("eigh", "eigh"), ("svd", "svd"), ("qr", "triangle"), ("cholesky", "cholesky")]
+    ("routine", "method"), [("eigh", "eigh"), ("svd", "svd"), ("qr", "qr_r"), ("cholesky", "cholesky")]
 )
 def test_no_factorisation_fails_silently(machine, routine, method, fault):
     card = cuda.open_device(0)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import gpupca
-from gpupca import PCA, BatchedPCA, backends
-from gpupca.backends import cuda, jobs
-from gpupca.engine.planning import repays_card
+from gpupca import PCA, BatchedPCA
+from gpupca.backends import cuda, devices
+from gpupca.backends.cpu import CPU
 from tests.truth import assert_promise, known
 
 X = known(20_000, np.arange(1, 65) ** -0.5, 64).astype(np.float32)
@@ -19,20 +19,19 @@ X = known(20_000, np.arange(1, 65) ** -0.5, 64).astype(np.float32)
 def nothing_is_set(monkeypatch):
     monkeypatch.delenv("GPUPCA_DEVICE", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    backends.warn_of_fallback.cache_clear()
+    devices.warn_of_fallback.cache_clear()
 
 
 @pytest.fixture
 def always_repays(monkeypatch):
-    for module in "gpupca.engine.planning", "gpupca.batched.planning":
-        monkeypatch.setattr(f"{module}.repays_card", lambda *_: True)
+    monkeypatch.setattr(devices, "repays_gpu", lambda *_: True)
 
 
 def test_a_job_must_repay_the_start_that_it_would_cause(machine, monkeypatch, tmp_path):
     def least_seconds(kind="fit"):
-        return next(seconds for seconds in (0.05, 1, 5, 30) if repays_card(kind, seconds, 0))
+        return next(seconds for seconds in (0.05, 1, 5, 30) if devices.repays_gpu(kind, seconds, 0))
 
-    monkeypatch.setattr(backends.CPU, "lanes", lambda: 2)
+    monkeypatch.setattr(CPU, "n_threads", lambda: 2)
     with monkeypatch.context() as patch:
         patch.delenv("CUPY_CACHE_IN_MEMORY")
         patch.setenv("CUPY_CACHE_DIR", str(tmp_path))
@@ -41,7 +40,7 @@ def test_a_job_must_repay_the_start_that_it_would_cause(machine, monkeypatch, tm
         assert (least_seconds(), least_seconds("transform")) == (0.05, 30)
         sys.modules["gpupca.backends.cuda.backend"].OPENED.clear()  # as in a new process
         assert least_seconds() == 5
-        monkeypatch.setattr(backends.CPU, "lanes", lambda: 16)
+        monkeypatch.setattr(CPU, "n_threads", lambda: 16)
         assert least_seconds() == 30
 
 
@@ -132,4 +131,4 @@ def test_telling_the_start_up_loads_no_cupy(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setitem(sys.modules, "gpupca.backends.cuda.backend", None)
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "absent"))
-    assert jobs.startup_seconds("fit") == 20
+    assert devices.startup_seconds("fit") == 20

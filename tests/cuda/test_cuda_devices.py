@@ -18,7 +18,7 @@ def assert_unusable(why):
 
 
 def test_importing_loads_no_array_library():
-    code = "import sys, gpupca.sources.foreign as f; assert f.unwrap([1]) is None; print(*sys.modules)"
+    code = "import sys, gpupca.sources.tensors as f; assert f.unwrap([1]) is None; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"cupy", "torch", "jax"} & set(loaded.split())
 
@@ -72,8 +72,8 @@ def test_describe_lists_memory_and_the_rungs_that_passed():
     with installed(2, memory=8 * 10**9) as machine:
         machine.cards[1].tf32 = "unsupported"
         assert cuda.describe() == [
-            "cuda:0: Stand-in, 8.0 of 8.0 GB free, rungs: float16, tf32, float32, float64",
-            "cuda:1: Stand-in, 8.0 of 8.0 GB free, rungs: float16, float32, float64",
+            "cuda:0: Stand-in, 8.0 of 8.0 GB free, precisions: float16, tf32, float32, float64",
+            "cuda:1: Stand-in, 8.0 of 8.0 GB free, precisions: float16, float32, float64",
         ]
 
 

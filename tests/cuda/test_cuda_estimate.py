@@ -31,8 +31,8 @@ def fit(card, X, k, **options):
 def test_ordinary_data_takes_one_pass_and_its_estimate_is_above_its_error(card, name, options):
     X = DATA[name].astype(np.float32)
     pca = fit(card, X, 4, **options)
-    assert (pca.report_.precision, pca.report_.passes) == (card.rungs(X.dtype)[0].name, 1)
-    used = promise_used(pca.model_.axes, pca.model_.variances, X, **options)
+    assert (pca.report_.precision, pca.report_.passes) == (card.precisions(X.dtype)[0].name, 1)
+    used = promise_used(pca.model_.components, pca.model_.variances, X, **options)
     assert used < pca.report_.error_estimate / 1e-4 < 1
 
 
@@ -40,12 +40,12 @@ def test_ordinary_data_takes_one_pass_and_its_estimate_is_above_its_error(card, 
 def test_the_estimate_is_within_five_times_the_error(card, name):
     X = DATA[name].astype(np.float32)
     pca = fit(card, X, 8)
-    assert pca.report_.error_estimate / 1e-4 < 5 * promise_used(pca.model_.axes, pca.model_.variances, X)
+    assert pca.report_.error_estimate / 1e-4 < 5 * promise_used(pca.model_.components, pca.model_.variances, X)
 
 
 def test_the_columns_variances_are_not_shrunk(card):
     X = SMOOTH.astype(np.float32)
-    np.testing.assert_allclose(fit(card, X, 4).model_.spread, X.std(axis=0, dtype=float, ddof=1), rtol=2e-7)
+    np.testing.assert_allclose(fit(card, X, 4).model_.feature_std, X.std(axis=0, dtype=float, ddof=1), rtol=2e-7)
 
 
 @pytest.mark.parametrize("decades", [1, 1.5, 2, 3])
@@ -75,8 +75,8 @@ def test_a_stream_stays_on_tensor_cores(card, estimator, name):
     X, pca = DATA[name].astype(np.float32), estimator(4, device="cuda", memory="16MB")
     for chunk in np.array_split(X, 2):
         pca.partial_fit(card.asarray(chunk))
-    assert pca.report_.precision == card.rungs(X.dtype)[0].name
-    assert promise_used(pca.model_.axes, pca.model_.variances, X) < pca.report_.error_estimate / 1e-4 < 1
+    assert pca.report_.precision == card.precisions(X.dtype)[0].name
+    assert promise_used(pca.model_.components, pca.model_.variances, X) < pca.report_.error_estimate / 1e-4 < 1
 
 
 @pytest.mark.parametrize("k", [4, 20, None])

@@ -9,28 +9,28 @@ import scipy.sparse
 
 from gpupca.backends import cuda
 from gpupca.errors import DeviceError
-from gpupca.sources import foreign
+from gpupca.sources import tensors
 
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
 
 
 @pytest.mark.parametrize("other", [X, X.tolist(), "data.npy", scipy.sparse.csr_array(X), None])
 def test_other_input_is_left_alone(machine, other):
-    assert foreign.unwrap(other) is None
-    assert foreign.card(other) is None
+    assert tensors.unwrap(other) is None
+    assert tensors.device_id(other) is None
 
 
 @pytest.mark.parametrize("matrix", [X, scipy.sparse.csr_array(X)])
 def test_cupy_results_return_to_the_inputs_card(machine, matrix):
     with cuda.open_device(1).active():
         given = cuda.open_device(1).asarray(matrix)
-    assert foreign.unwrap(given) is given
-    assert foreign.card(given) == 1
+    assert tensors.unwrap(given) is given
+    assert tensors.device_id(given) == 1
     for result in X, cuda.open_device(0).asarray(X):
-        back = foreign.rewrap(result, given)
-        assert foreign.card(back) == 1
+        back = tensors.rewrap(result, given)
+        assert tensors.device_id(back) == 1
         np.testing.assert_array_equal(back.get(), X)
-        np.testing.assert_array_equal(foreign.rewrap(result, X), X)
+        np.testing.assert_array_equal(tensors.rewrap(result, X), X)
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -41,7 +41,7 @@ def place(request):
 
 
 def on_host(array):
-    return (array if foreign.card(array) is None else array.get()).astype(np.float32)
+    return (array if tensors.device_id(array) is None else array.get()).astype(np.float32)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "uint8"])
@@ -52,11 +52,11 @@ def test_torch(place, dtype):
     if place == "cuda" and not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
     tensor = torch.tensor(X, device=place).to(getattr(torch, dtype)).requires_grad_(dtype != "uint8").T
-    array = foreign.unwrap(tensor)
+    array = tensors.unwrap(tensor)
     assert array.dtype.name == dtype
     assert (array.ctypes.data if place == "cpu" else array.data.ptr) == tensor.data_ptr()
     np.testing.assert_array_equal(on_host(array), X.T)
-    back = foreign.rewrap(array.astype(np.float32)[::-1], tensor)
+    back = tensors.rewrap(array.astype(np.float32)[::-1], tensor)
     assert back.device == tensor.device
     np.testing.assert_array_equal(back.cpu().numpy(), X.T[::-1])
 
@@ -64,7 +64,7 @@ def test_torch(place, dtype):
 def test_sparse_torch_tensors_are_refused_with_a_mend():
     torch = pytest.importorskip("torch")
     with pytest.raises(ValueError, match="to_dense"):
-        foreign.unwrap(torch.eye(3).to_sparse())
+        tensors.unwrap(torch.eye(3).to_sparse())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "uint8"])
@@ -73,11 +73,11 @@ def test_jax(place, dtype):
     if place == "cuda" and jax.default_backend() != "gpu":
         pytest.skip("this JAX has no CUDA")
     given = jax.device_put(X, jax.devices(place)[0]).astype(dtype)
-    array = foreign.unwrap(given)
+    array = tensors.unwrap(given)
     assert array.dtype.name == dtype
     assert (array.ctypes.data if place == "cpu" else array.data.ptr) == given.unsafe_buffer_pointer()
     for result in array.astype(np.float32), X.astype(np.float64):
-        back = foreign.rewrap(result, given)
+        back = tensors.rewrap(result, given)
         assert isinstance(back, jax.Array) and back.devices() == given.devices()
         np.testing.assert_array_equal(np.asarray(back), X)
 
@@ -110,12 +110,12 @@ def tensor(machine, monkeypatch):
 
 
 def test_a_cuda_tensor_stays_on_its_card(tensor):
-    array = foreign.unwrap(tensor)
-    assert (foreign.card(array), array.data.ptr) == (1, tensor.exported.data.ptr)
-    assert foreign.rewrap(array, tensor).exported is array
+    array = tensors.unwrap(tensor)
+    assert (tensors.device_id(array), array.data.ptr) == (1, tensor.exported.data.ptr)
+    assert tensors.rewrap(array, tensor).exported is array
 
 
 def test_a_cuda_tensor_without_a_working_cupy_says_what_to_install(machine, tensor):
     machine.missing.add("cublas")
     with pytest.raises(DeviceError, match="pip install"):
-        foreign.unwrap(tensor)
+        tensors.unwrap(tensor)

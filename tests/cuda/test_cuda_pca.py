@@ -31,7 +31,7 @@ def test_usual_data_stays_on_the_first_rung(card, dtype, wide, resident):
     pca = fit(card.asarray(data) if resident else data, svd_solver="gram" if wide else "covariance_eigh")
     assert_promise(pca, data)
     # Host data this narrow takes longer to arrive than to multiply, so nothing is gained by rounding it.
-    expected = card.rungs(data.dtype)[0].name if resident or dtype == "uint8" else "float32"
+    expected = card.precisions(data.dtype)[0].name if resident or dtype == "uint8" else "float32"
     assert (pca.report_.precision, pca.report_.passes) == (expected, 1 + wide)
 
 
@@ -84,7 +84,7 @@ def test_scores_stay_on_the_inputs_card(machine, monkeypatch, device, used, spar
 
 def test_device_input_is_neither_copied_nor_changed(machine):
     data = cuda.open_device(0).asarray(np.tile(X, (4, 1)))
-    cuda.open_device(0).rungs(X.dtype)
+    cuda.open_device(0).precisions(X.dtype)
     machine.cards[0].peak = 0
     fit(data, memory="2MB")
     assert machine.cards[0].peak - data.nbytes <= 2e6
@@ -93,7 +93,7 @@ def test_device_input_is_neither_copied_nor_changed(machine):
 
 
 def test_out_of_memory_shrinks_the_blocks_and_goes_on(machine):
-    cuda.open_device(0).rungs(X.dtype)
+    cuda.open_device(0).precisions(X.dtype)
     machine.cards[0].limit = X.nbytes // 2
     pca = fit(X, memory="1GB")
     assert_promise(pca, X)

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 
 from gpupca.backends import cuda
-from gpupca.backends.base import FLOAT32, Blocks
+from gpupca.backends.protocol import FLOAT32, Blocks
 
 X = np.random.default_rng(0).integers(0, 100, (30_000, 40)).astype(np.float32)
 
@@ -32,7 +32,7 @@ def scatter(backend, feed):
     for _, block in feed:
         if hasattr(block, "tocsr"):
             block = backend.matmul(block, backend.xp.eye(40, dtype=np.float32))
-        total += backend.cross(backend.shift_and_sum(block, shift, None, rung.dtype)[0], rung)
+        total += backend.syrk(backend.shift_and_sum(block, shift, rung.dtype)[0], rung)
     return total
 
 

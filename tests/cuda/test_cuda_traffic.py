@@ -38,7 +38,7 @@ def size(data):
 
 
 def exact_scores(pca, data):
-    return ((data.toarray() if sp.issparse(data) else data) - pca.model_.mean) @ pca.model_.axes.T
+    return ((data.toarray() if sp.issparse(data) else data) - pca.model_.mean) @ pca.model_.components.T
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +78,7 @@ def test_several_cards_each_keep_their_own_blocks(monkeypatch, form):
     data, pca = FORMS[form](), PCA(3, device="cuda:all", svd_solver="krylov")
     with installed(2) as machine:
         for card in map(cuda.open_device, (0, 1)):
-            card.rungs(X.dtype)
+            card.precisions(X.dtype)
             card.block_bytes = 2**17
         before = [card.uploaded for card in machine.cards]
         scores = pca.fit_transform(data)
@@ -96,7 +96,7 @@ def test_a_batch_is_sent_once(traffic):
 @pytest.mark.parametrize("memory", [2e6, 3e6, 4e6, 6e6])
 def test_the_copy_counts_against_memory(memory):
     with installed() as machine:
-        cuda.open_device(0).rungs(X.dtype)
+        cuda.open_device(0).precisions(X.dtype)
         machine.cards[0].peak = 0
         pca = PCA(3, device="cuda", svd_solver="krylov", memory=memory)
         scores = pca.fit_transform(X)

@@ -2,7 +2,7 @@ import dask
 import pytest
 from distributed import Client
 
-from gpupca.engine.cluster import local_cluster
+from gpupca.cli.cluster import local_cluster
 
 WORKER_MEMORY = 500_000_000
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from gpupca import PCA, backends
-from gpupca.backends.base import Blocks
+from gpupca import PCA
+from gpupca.backends import devices
+from gpupca.backends.protocol import Blocks
 from gpupca.errors import BadValue, DeviceError
 from tests import standin
 from tests.truth import assert_promise, known
@@ -56,7 +57,7 @@ def test_a_stream_uses_them_too(machine):
 
 
 def test_data_on_a_card_stays_there(machine):
-    with (card := backends.holding(1)).active():
+    with (card := devices.backend_of(1)).active():
         X = card.asarray(TALL)
     assert PCA(3, device="cuda:all").fit(X).report_.device == "cuda:1"
 
@@ -64,8 +65,8 @@ def test_data_on_a_card_stays_there(machine):
 def test_only_rungs_that_all_have_are_used():
     with standin.installed(2) as machine:
         machine.cards[1].capability = (6, 0)
-        assert "float16" in [rung.name for rung in backends.choose("cuda:0", None, True).rungs(np.dtype("i1"))]
-        assert [rung.name for rung in backends.choose([0, 1], None, True).rungs(np.dtype("i1"))] == [
+        assert "float16" in [rung.name for rung in devices.choose("cuda:0", None, True).precisions(np.dtype("i1"))]
+        assert [rung.name for rung in devices.choose([0, 1], None, True).precisions(np.dtype("i1"))] == [
             "float32",
             "float64",
         ]
@@ -90,13 +91,13 @@ def test_a_failure_on_one_card_stops_the_others(machine):
 
     blocks = Blocks(lambda span: TALL[span], [slice(row, row + 1) for row in range(3000)], 1)
     with pytest.raises(KeyError, match="second card"):
-        backends.choose([0, 1], None, True).fold(blocks, work, None)
+        devices.choose([0, 1], None, True).fold(blocks, work, None)
     assert len(seen) < 1500
 
 
 @pytest.mark.parametrize(
     ("device", "error", "words"),
-    [([], ValueError, "must list cards"), (["cpu"], ValueError, "must list cards"), ([0, 5], DeviceError, "cuda:5")],
+    [([], ValueError, "must list GPUs"), (["cpu"], ValueError, "must list GPUs"), ([0, 5], DeviceError, "cuda:5")],
 )
 def test_bad_lists(machine, device, error, words):
     with pytest.raises(error, match=words):

@@ -14,9 +14,9 @@ from click.testing import CliRunner
 from distributed import get_client
 
 import gpupca
+from gpupca.cli import cluster as remote
 from gpupca.cli import main
-from gpupca.engine import Options
-from gpupca.engine import cluster as remote
+from gpupca.options import Options
 from gpupca.sources.npy import BytesSource
 from tests.truth import assert_promise, known
 
@@ -124,7 +124,7 @@ def test_a_scheduler_that_does_not_answer(run):
 def test_a_large_file_that_one_worker_would_hold_is_refused(tmp_path, monkeypatch):
     np.savetxt(path := tmp_path / "large.csv", X, delimiter=",")
     monkeypatch.setattr(remote, "_LARGEST_WHOLE", 1000)
-    monkeypatch.setattr("gpupca.formats.scanning.CHUNK_CELLS", 10)
+    monkeypatch.setattr("gpupca.io.scanning.CHUNK_CELLS", 10)
     with pytest.raises(ValueError, match="Split it into files of under 1KB"):
         remote.RemoteScan(gpupca.scan(path), {}).matrix()
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from gpupca import PCA, scan
-from gpupca.engine.cluster import RemoteScan
+from gpupca.cli.cluster import RemoteScan
 
 STEPS = np.random.default_rng(0).integers(0, 900, (3000, 2))
 TIMES = pd.DataFrame(STEPS + np.array([1_700_000_000_000_000_000, 0]), columns=["t", "x"])

@@ -21,9 +21,9 @@ from threadpoolctl import threadpool_info
 
 from gpupca import PCA, IncrementalPCA
 from gpupca.backends.cpu import CPU
-from gpupca.backends.workers import Workers
 from gpupca.errors import BadValue, DeviceError
-from gpupca.sources import graphs
+from gpupca.sources import dask_graphs
+from gpupca.sources.dask_workers import Workers
 from tests import standin
 from tests.distributed.conftest import WORKER_MEMORY
 from tests.truth import assert_promise, known
@@ -163,15 +163,15 @@ def test_a_chunk_is_computed_at_most_once_for_each_pass(X, chunks, solver):
 
 
 def test_a_task_keeps_to_one_thread(monkeypatch):
-    seen, cross = set(), type(CPU).cross
+    seen, syrk = set(), type(CPU).syrk
 
     def watched(self, block, rung):
         if len(block) > 12:
             blas = {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}
             seen.add((threading.current_thread().name.startswith("gpupca"), *blas))
-        return cross(self, block, rung)
+        return syrk(self, block, rung)
 
-    monkeypatch.setattr(type(CPU), "cross", watched)
+    monkeypatch.setattr(type(CPU), "syrk", watched)
     before = threadpool_info()
     PCA(2, memory="60KB", svd_solver="covariance_eigh").fit(da.from_array(TALL, 600))
     assert seen == {(False, 1)}
@@ -180,14 +180,14 @@ def test_a_task_keeps_to_one_thread(monkeypatch):
 
 @pytest.mark.parametrize("solver", ["covariance_eigh", "krylov", "full"])
 def test_tasks_share_little_and_get_only_their_own_weights(monkeypatch, solver):
-    X, sizes, run = known(40_000, [3, 2, 1], 4), [], graphs.run
+    X, sizes, run = known(40_000, [3, 2, 1], 4), [], dask_graphs.run
 
     def measured(graph, keys, receive):
         ours = [task for key, task in graph.items() if "gpupca_job" in str(key) or "_band" in str(key)]
-        sizes.extend(len(graphs.pack(task, False)[0]) for task in ours)
+        sizes.extend(len(dask_graphs.pack(task, False)[0]) for task in ours)
         run(graph, keys, receive)
 
-    monkeypatch.setattr(graphs, "run", measured)
+    monkeypatch.setattr(dask_graphs, "run", measured)
     pca = PCA(2, svd_solver=solver, missing="drop").fit(da.from_array(X, 2000), sample_weight=np.full(len(X), 2.0))
     pca.transform(X[:3])  # Kernels that the client keeps must stay behind.
     pca.transform(da.from_array(X, 2000), out=np.empty((len(X), 2)))
@@ -247,7 +247,7 @@ def test_workers_use_their_cards(solver, kind):
 
 @pytest.mark.parametrize(("repays", "device"), [(True, "dask (cuda)"), (False, "dask (cpu)")])
 def test_auto_uses_a_card_only_for_a_job_that_repays_it(monkeypatch, repays, device):
-    monkeypatch.setattr("gpupca.engine.planning.repays_card", lambda *_: repays)
+    monkeypatch.setattr("gpupca.backends.devices.repays_gpu", lambda *_: repays)
     with standin.installed():
         assert PCA(2).fit(da.from_array(TALL)).report_.device == device
 
@@ -268,11 +268,10 @@ def test_the_cluster_listens_on_loopback_alone(client):
 
 
 def test_dask_is_not_imported_without_need():
-    code = (
-        "import sys, numpy, gpupca.cli; gpupca.engine.fit(numpy.eye(99), gpupca.engine.Options()); print(*sys.modules)"
-    )
+    code = "import sys, numpy, gpupca.cli, gpupca.fit.run as run; run.fit(numpy.eye(99), run.Options())"
+    code += "; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "gpupca.engine.ladder" in loaded
+    assert "gpupca.fit.run" in loaded
     assert not {"dask", "distributed"} & set(loaded)
 
 

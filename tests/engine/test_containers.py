@@ -15,7 +15,7 @@ X = known(140, [3, 2, 1], 3)
 
 @pytest.fixture(scope="module")
 def cluster():
-    with need("gpupca.engine.cluster").local_cluster(1, 1) as cluster:
+    with need("gpupca.cli.cluster").local_cluster(1, 1) as cluster:
         yield cluster
 
 

@@ -13,7 +13,7 @@ def rows(n, d):
 
 def assert_holds_the_rest(pca, X):
     variances = np.linalg.svd(X - X.mean(axis=0), compute_uv=False)[: len(X) - 1] ** 2 / (len(X) - 1)
-    assert_allclose(pca.model_.discarded_variances, variances[pca.n_components_ :], atol=1e-10)
+    assert_allclose(pca.model_.tail_variances, variances[pca.n_components_ :], atol=1e-10)
     assert pca.model_.effective_rows == pytest.approx(len(X))
 
 

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from threadpoolctl import threadpool_limits
 
 from gpupca import PCA, PrecisionError
+from gpupca.sources.base import BlockReader
 from tests.truth import assert_promise, known
 
 
@@ -40,9 +41,9 @@ def test_rows_that_go_quiet_after_the_first_block(seed):
         pca = PCA(device="cpu").fit(X)
     centred = X - X.mean(axis=0, dtype=float)
     values, vectors = np.linalg.eigh(centred.T @ centred / (len(X) - 1))
-    deviations, cosines = values[::-1] ** 0.5, pca.model_.axes @ vectors[:, ::-1]
+    deviations, cosines = values[::-1] ** 0.5, pca.model_.components @ vectors[:, ::-1]
     mixing = np.linalg.norm(cosines * np.minimum(abs(deviations - deviations[:, None]), deviations[:, None]), axis=1)
-    assert (np.maximum(mixing, abs(pca.model_.deviations - deviations)) <= 1e-4 * deviations).all()
+    assert (np.maximum(mixing, abs(pca.model_.component_std - deviations)) <= 1e-4 * deviations).all()
 
 
 @pytest.mark.parametrize(("dtype", "gap", "tol"), [("f4", 3e-4, 1e-4), ("f4", 6e-4, 1e-4), ("f8", 3e-8, 1e-8)])
@@ -88,13 +89,11 @@ def test_a_stream_that_is_all_tiny_is_refused(device):
 
 
 def test_a_fraction_out_of_reach_is_refused_within_a_few_passes(device, monkeypatch):
-    from gpupca.views.reader import Reader
-
-    X, passes, fold = sp.random_array((5000, 5000), density=0.005, format="csr", rng=0), [], Reader.fold
-    monkeypatch.setattr(Reader, "fold", lambda *args: passes.append(1) or fold(*args))
+    X, passes, fold = sp.random_array((5000, 5000), density=0.005, format="csr", rng=0), [], BlockReader.begin_pass
+    monkeypatch.setattr(BlockReader, "begin_pass", lambda *args: passes.append(1) or fold(*args))
     with pytest.raises(PrecisionError, match=r"95% .* about 1,\d+ components or more.* hold \d\.\d%.*n_components=50"):
         PCA(0.95, memory="256MB", device=device).fit(X)
-    assert len(passes) < 12
+    assert 0 < len(passes) < 12
 
 
 def test_a_fraction_in_reach_is_not_refused(device):

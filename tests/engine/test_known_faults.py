@@ -5,7 +5,8 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
-from gpupca import PCA, PrecisionError, backends
+from gpupca import PCA, PrecisionError
+from gpupca.backends import devices
 from tests.truth import assert_promise, data_file, known
 
 B = known(2000, [3, 2, 1], 3)
@@ -201,7 +202,7 @@ def test_a_fraction_keeps_the_fewest_that_reach_it(fit, share, count):
 @pytest.mark.parametrize("rubbish", [0.0, np.nan])
 @pytest.mark.parametrize("rows", [100, 50_000])
 def test_an_eigensolver_that_returns_rubbish_gives_no_model(device, monkeypatch, rubbish, rows):
-    backend, X = backends.choose(device, None, True), known(rows, [3, 2, 1], 3)
+    backend, X = devices.choose(device, None, True), known(rows, [3, 2, 1], 3)
 
     def broken(self, matrix, *_):
         return self.xp.full(3, rubbish), self.xp.full((3, 3), rubbish)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 from gpupca import PCA, BudgetError
 from gpupca.backends.cpu import Cpu
-from gpupca.backends.memory import free_host_memory
+from gpupca.backends.cpu.memory import free_host_memory
 from tests.truth import known, peak_of
 
 MEMORY = 16_000_000
@@ -18,7 +18,7 @@ DEVIATIONS = [9, 7, 5, 3, 2]
 
 
 def model_bytes(pca):
-    return pca.model_.axes.nbytes + 2 * pca.model_.mean.nbytes
+    return pca.model_.components.nbytes + 2 * pca.model_.mean.nbytes
 
 
 @pytest.mark.parametrize("shape", [(400_000, 40), (200, 80_000), (4000, 4000)])
@@ -67,14 +67,14 @@ def test_sparse_data_is_never_densified_whole():
 
 
 def test_a_refusal_comes_before_any_work():
-    class Unreadable:
+    class ReadError:
         shape, dtype = (10**7, 10**6), np.dtype(float)
 
         def __getitem__(self, key):
             raise AssertionError("read before refusing")
 
     with pytest.raises(BudgetError, match="only memory=10MB is allowed"):
-        PCA(4, memory="10MB").fit(Unreadable())
+        PCA(4, memory="10MB").fit(ReadError())
 
 
 @pytest.mark.parametrize("form", [np.asarray, lambda X: iter(np.split(X, 6))])
@@ -117,14 +117,14 @@ def test_weights_and_dropped_rows_make_no_array_of_floats_per_row(weighted):
 
 
 def test_running_out_of_memory_shrinks_the_blocks(monkeypatch):
-    cross = Cpu.cross
+    syrk = Cpu.syrk
 
     def small_only(self, block, rung):
         if len(block) > 1000:
             raise MemoryError
-        return cross(self, block, rung)
+        return syrk(self, block, rung)
 
-    monkeypatch.setattr(Cpu, "cross", small_only)
+    monkeypatch.setattr(Cpu, "syrk", small_only)
     pca = PCA(5, device="cpu").fit(known(30_000, DEVIATIONS, 20))
     assert_allclose(pca.explained_variance_, np.square(DEVIATIONS))
 

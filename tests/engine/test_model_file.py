@@ -19,7 +19,7 @@ def test_every_released_format_opens_whole(version):
     assert_allclose(pca.explained_variance_, [2.2357, 1.5761], atol=5e-5)
     assert_allclose(abs(pca.components_), abs(axes[:, :1:-1].T))
     assert_allclose([pca.mean_, pca.scale_], [X.mean(axis=0), X.std(axis=0, ddof=1)])
-    assert_allclose(pca.model_.discarded, [np.linalg.norm(variances[:2], power) for power in (1, 2, 3)], rtol=1e-6)
+    assert_allclose(pca.model_.tail_norms, [np.linalg.norm(variances[:2], power) for power in (1, 2, 3)], rtol=1e-6)
     assert list(pca.feature_names_in_) == list("abcd")
     assert (pca.n_components, pca.scale, pca.whiten, pca.missing, pca.n_samples_) == (2, True, True, "mean", 13)
     with pytest.warns(UserWarning, match="feature names"):
@@ -60,7 +60,7 @@ def test_format_1_keeps_its_limit_with_a_warning_also_when_saved_again(tmp_path)
 
 def test_format_2_holds_what_the_limit_needs():
     pca = gpupca.load(SAVED / "format-2.npz")
-    assert_allclose(pca.model_.discarded_variances, np.linalg.eigvalsh(np.corrcoef(hald().T))[1::-1])
+    assert_allclose(pca.model_.tail_variances, np.linalg.eigvalsh(np.corrcoef(hald().T))[1::-1])
     assert_allclose(pca.control_limits(), gpupca.PCA(2, scale=True).fit(hald()).control_limits())
 
 

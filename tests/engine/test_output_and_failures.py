@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from threadpoolctl import threadpool_info
 
 from gpupca import PCA
-from gpupca.backends.threads import BLAS
+from gpupca.backends.cpu.threads import BLAS
 from gpupca.sources.npy import NpySink, NpySource
 from tests.truth import known
 
@@ -130,7 +130,7 @@ def test_a_child_forked_during_a_fit_gets_its_cores_back():
 
 
 def test_importing_loads_nothing_heavy():
-    code = "import sys, gpupca, gpupca.engine; print(*sorted({name.split('.')[0] for name in sys.modules}))"
+    code = "import sys, gpupca, gpupca.transform.run; print(*sorted({name.split('.')[0] for name in sys.modules}))"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "numpy" in loaded
     assert not {"sklearn", "cupy", "pandas", "dask", "matplotlib", "scipy"} & set(loaded)

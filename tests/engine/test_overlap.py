@@ -9,7 +9,8 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpupca import PCA, BatchedPCA, backends, scan
+from gpupca import PCA, BatchedPCA, scan
+from gpupca.backends import devices
 from tests.containers import STORED, need
 from tests.truth import known
 
@@ -85,7 +86,7 @@ def test_memory(form, method):
 
 
 def test_other_columns_of_the_same_array_are_filled(device):
-    backend = backends.choose(device, None, True)
+    backend = devices.choose(device, None, True)
     with backend.active():
         both = backend.asarray(np.c_[X, X])
     with pytest.raises(ValueError, match="shares memory"):
@@ -121,7 +122,7 @@ def test_an_array_of_a_zarr_store(tmp_path):
 
 @pytest.mark.parametrize("method", ["transform", "inverse_transform"])
 def test_a_batch(device, tmp_path, method):
-    backend, stack = backends.choose(device, None, True), X.reshape(4, 15, 3)
+    backend, stack = devices.choose(device, None, True), X.reshape(4, 15, 3)
     apply, batch = getattr(BatchedPCA().fit(stack[:3]), method), backend.asarray(stack.copy())
     with pytest.raises(ValueError, match="shares memory"):
         apply(batch[:3], out=batch[1:])

@@ -149,4 +149,4 @@ def test_a_fraction_of_a_large_matrix_knows_what_it_leaves_out(device):
     variances = 1 / np.arange(1, 451)
     pca = PCA(0.8, device=device).fit(known(2000, np.sqrt(variances), 450))
     left = variances[np.searchsorted(np.cumsum(variances), 0.8 * variances.sum()) + 1 :]
-    np.testing.assert_allclose(pca.model_.discarded, [np.linalg.norm(left, power) for power in (1, 2, 3)], rtol=1e-5)
+    np.testing.assert_allclose(pca.model_.tail_norms, [np.linalg.norm(left, power) for power in (1, 2, 3)], rtol=1e-5)

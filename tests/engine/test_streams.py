@@ -6,7 +6,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 from gpupca import PCA, IncrementalPCA
-from gpupca.solvers import running
+from gpupca.solvers import covariance
 from tests.truth import assert_promise, known
 
 
@@ -68,8 +68,8 @@ def test_usual_streams_stay_on_the_fast_rung():
 
 
 def test_the_eigenproblem_is_solved_once_when_first_read(monkeypatch):
-    solved, solve = [], running.solve_squared
-    monkeypatch.setattr(running, "solve_squared", lambda *arguments: solved.append(1) or solve(*arguments))
+    solved, solve = [], covariance.eigendecompose
+    monkeypatch.setattr(covariance, "eigendecompose", lambda *arguments: solved.append(1) or solve(*arguments))
     X = known(5000, [3, 2, 1], 3)
     pca = in_batches(PCA(2, memory="50KB"), X, 500)
     assert not solved

@@ -5,7 +5,9 @@ import pytest
 from scipy import sparse, stats
 
 from gpupca import PCA, BadValue, BudgetError, datasets
-from gpupca.engine import Options, diagnostics, in_order
+from gpupca.options import Options
+from gpupca.transform import diagnostics
+from gpupca.transform.run import iter_transform
 from tests.estimators.reference import SOLVERS, Reference, close
 from tests.truth import data_file, known, peak_of
 
@@ -123,7 +125,7 @@ def test_duplicate_sparse_entries_are_added_first():
 def test_the_monitor_kernel_gives_both(device):
     X = known(3000, [3, 2, 1, 0.5], 20)
     truth, model = Reference(X, 2), PCA(2).fit(X).model_
-    found = np.concatenate(list(in_order(diagnostics.Monitor, model, X, Options(device=device, memory="1MB"))))
+    found = np.concatenate(list(iter_transform(diagnostics.Monitor, model, X, Options(device=device, memory="1MB"))))
     close(found, np.c_[truth.t2(X), (truth.residual(X) ** 2).sum(axis=1)], 1e-9)
 
 

@@ -49,7 +49,7 @@ def test_fit_of_every_source(name, solver, device, tmp_path):
         close(pca.loadings_, truth.axes.T * truth.variances**0.5, 1e-7, form)
         close(pca.mean_, truth.mean, 1e-12, form)
         close(np.ones(7) if pca.scale_ is None else pca.scale_, truth.scale, 1e-12, form)
-        close(pca.model_.discarded, [np.linalg.norm(truth.rest, power) for power in (1, 2, 3)], 1e-5, form)
+        close(pca.model_.tail_norms, [np.linalg.norm(truth.rest, power) for power in (1, 2, 3)], 1e-5, form)
         assert (pca.n_samples_, pca.noise_variance_) == (truth.n, pytest.approx(truth.noise))
 
 

@@ -9,8 +9,11 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 import gpupca
-from gpupca import PCA, IncrementalPCA, datasets, engine, model
+from gpupca import PCA, IncrementalPCA, datasets, model
+from gpupca.fit.incremental import IncrementalFit
+from gpupca.fit.run import fit
 from gpupca.model.selection import log_evidence
+from gpupca.options import Options
 from tests import standin
 from tests.estimators.reference import Reference, close
 from tests.truth import known
@@ -54,7 +57,7 @@ def test_attributes_cannot_be_changed(name, dtype):
     fitted = PCA(2, scale=True).fit(X.astype(dtype))
     getattr(fitted, name)
     for pca in (fitted, pickle.loads(pickle.dumps(fitted)), copy.deepcopy(fitted)):
-        for array in (getattr(pca, name), pca.model_.axes):
+        for array in (getattr(pca, name), pca.model_.components):
             with pytest.raises(ValueError, match="read-only"):
                 array[0] *= -1
         with pytest.raises(AttributeError, match="cannot be changed"):
@@ -124,8 +127,8 @@ def test_partial_fit_never_forgets_rows(tmp_path):
 
 
 def test_rows_are_solved_once_when_first_read(monkeypatch):
-    solved, solve = [], engine.fitting.solve
-    monkeypatch.setattr(engine.fitting, "solve", lambda rows: solved.append(rows.rows) or solve(rows))
+    solved, solve = [], IncrementalFit.model
+    monkeypatch.setattr(IncrementalFit, "model", lambda rows: solved.append(rows.n_rows) or solve(rows))
     pca = IncrementalPCA(3).partial_fit(X[:1])
     assert (pca.n_samples_seen_, pca.n_features_in_) == (1, 5)
     pca.partial_fit(X[1:2])
@@ -207,7 +210,7 @@ def test_load_restores_the_model_and_its_parameters(pca, tmp_path):
 
 def test_a_file_from_the_command_line_shows_its_parameters(tmp_path):
     table = np.c_[X, np.full(90, 3.0)]
-    model.save(engine.fit(table, engine.Options(0.8, scale=True, whiten=True)), tmp_path / "model.npz")
+    model.save(fit(table, Options(0.8, scale=True, whiten=True)), tmp_path / "model.npz")
     loaded = gpupca.load(tmp_path / "model.npz")
     assert loaded.scale is True and loaded.whiten is True
     assert_same(clone(loaded).fit(table), loaded)

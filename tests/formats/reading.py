@@ -1,8 +1,8 @@
 import numpy as np
 
-from gpupca.formats import scan
-from gpupca.formats.views import chunks_of
-from gpupca.sources.sparse import dense
+from gpupca.io import scan
+from gpupca.io.matrices import chunks_of
+from gpupca.sources.csr import dense
 
 
 def values(found, features=None):

@@ -14,10 +14,11 @@ import scipy.sparse
 import zarr
 from numpy.testing import assert_array_equal
 
-from gpupca.formats import holding, parquet, scan, scanning, views
+from gpupca.io import holding, parquet, scan, scanning
+from gpupca.io import matrices as views
 from gpupca.sources import stored_csr
 from gpupca.sources.base import Source
-from gpupca.sources.sparse import dense
+from gpupca.sources.csr import dense
 from tests.formats.reading import labels, read, values
 from tests.formats.saving import mat73
 

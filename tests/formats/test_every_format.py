@@ -7,9 +7,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpupca import PCA, BadValue
-from gpupca.engine import fitting
-from gpupca.formats import holding, scan, scanning, views
-from gpupca.sources.sparse import dense
+from gpupca.io import holding, scan, scanning
+from gpupca.io import matrices as views
+from gpupca.sources.csr import dense
+from gpupca.transform import after_fit
 from tests.formats.reading import labels, read
 from tests.formats.saving import FORMATS, save
 from tests.truth import assert_promise, known
@@ -116,8 +117,8 @@ def test_a_file_that_changes_is_not_mixed_with_the_old_one(saved, how):
 
 def test_a_file_replaced_between_the_fit_and_its_scores(tmp_path, monkeypatch):
     path, other = save(tmp_path, "a.npy", X), save(tmp_path, "a.npy", X + 5, "new")
-    transform = fitting.transform
-    monkeypatch.setattr(fitting, "transform", lambda *given: other.replace(path) and transform(*given))
+    apply = after_fit.apply
+    monkeypatch.setattr(after_fit, "apply", lambda *given: other.replace(path) and apply(*given))
     with pytest.raises(ValueError, match="has changed"):
         PCA(2, device="cpu").fit_transform(path)
 

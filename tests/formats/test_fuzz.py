@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpupca.formats import scan, views
-from gpupca.formats.refusals import Unreadable
-from gpupca.formats.text import reader
+from gpupca.io import matrices as views
+from gpupca.io import scan
+from gpupca.io.csv import reader
+from gpupca.io.errors import ReadError
 from tests.formats.reading import labels, values
 
 CELLS = ["", " ", "NA", "nan", "inf", "1e999", "9" * 400, "0x1F", "1_0", "1,5", "1.200", "1 200", "\u22123", "\u0663"]
@@ -47,7 +48,7 @@ def outcome(path, options):
     try:
         found = scan(path, **options)
         matrix, tags = values(found), labels(found)
-    except Unreadable as error:
+    except ReadError as error:
         assert error.__cause__ is None and path.name in str(error)  # a message of ours, not a wrapped accident
         return None
     assert matrix.shape == found.shape and all(len(column) == len(matrix) for column in tags.values())
@@ -85,6 +86,6 @@ def test_infinities_in_the_head(tmp_path):
     assert scan(tmp_path / "t.csv").shape == (2, 3)
 
 
-@pytest.mark.filterwarnings("ignore::gpupca.formats.refusals.LeftOutWarning")
+@pytest.mark.filterwarnings("ignore::gpupca.io.errors.LeftOutWarning")
 def test_damaged_tables(tmp_path):
     assert 0.2 < np.mean([check_table(tmp_path / "t.csv", seed) for seed in range(200)]) < 0.8

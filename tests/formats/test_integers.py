@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpupca.formats import parquet
+from gpupca.io import parquet
 from tests.formats.reading import read
 
 TIMES = [1_700_000_000_000_000_001 + 7 * i * i for i in range(40)]

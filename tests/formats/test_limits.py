@@ -10,8 +10,10 @@ import zarr
 from numpy.testing import assert_allclose
 
 from gpupca import PCA
-from gpupca.formats import mtx, refusals, scan, views
-from gpupca.formats.text import lines, reader
+from gpupca.io import errors as refusals
+from gpupca.io import matrices as views
+from gpupca.io import mtx, scan
+from gpupca.io.csv import lines, reader
 from tests.formats.reading import labels, read
 from tests.formats.saving import FORMATS, IN_BLOCKS, h5ad, hdf5, save
 from tests.truth import peak_of

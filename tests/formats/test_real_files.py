@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpupca.formats import scan
+from gpupca.io import scan
 from tests.formats.reading import read, values
 
 DATA = Path(os.environ.get("GPUPCA_TEST_DATA", ""))

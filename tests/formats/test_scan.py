@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpupca.formats import scan
-from gpupca.formats.refusals import LeftOutWarning
+from gpupca.io import scan
+from gpupca.io.errors import LeftOutWarning
 from tests.formats.reading import labels, read, values
 
 X = np.random.default_rng(0).normal(size=(6, 4))
@@ -170,7 +170,7 @@ def test_small_files_load_no_heavy_library(tmp_path):
     np.save(tmp_path / "a.npy", X)
     table(tmp_path / "a.csv")
     code = (
-        "import sys; from gpupca.formats import scan; scan('a.npy').matrix(); scan('a.csv').matrix();"
+        "import sys; from gpupca.io import scan; scan('a.npy').matrix(); scan('a.csv').matrix();"
         "print(*{'pandas', 'pyarrow', 'h5py', 'zarr', 'scipy'} & set(sys.modules))"
     )
     assert not subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).strip()

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpupca.formats import scan, views
-from gpupca.formats.refusals import LeftOutWarning
-from gpupca.formats.text import reader
+from gpupca.io import matrices as views
+from gpupca.io import scan
+from gpupca.io.csv import reader
+from gpupca.io.errors import LeftOutWarning
 from tests.formats.reading import labels, read, values
 
 X = np.round(np.random.default_rng(0).normal(50, 20, (40, 3)), 2)
@@ -73,7 +74,7 @@ SAVINGS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::gpupca.formats.refusals.LeftOutWarning")
+@pytest.mark.filterwarnings("ignore::gpupca.io.errors.LeftOutWarning")
 @pytest.mark.parametrize("saving", SAVINGS)
 def test_savings_give_the_same_table(save, saving):
     found = scan(save(SAVINGS[saving]))
@@ -324,7 +325,7 @@ def test_other_lines_that_are_left_out_are_counted_with_no_warning(save):
     assert "left out 3 blank, comment or skipped lines: lines 31, 32, 33" in found.summary()
 
 
-@pytest.mark.filterwarnings("ignore::gpupca.formats.refusals.LeftOutWarning")
+@pytest.mark.filterwarnings("ignore::gpupca.io.errors.LeftOutWarning")
 def test_a_row_of_numbers_can_be_commented_out(save):
     assert_array_equal(read(save("a,b,c\n# 1,2,3\n" + BARE + "# 4,5,6\n")), X)
 

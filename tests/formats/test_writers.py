@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpupca.formats import writers
+from gpupca.io import writers
 from tests.formats.reading import read
 
 X = np.random.default_rng(0).normal(size=(9, 2))

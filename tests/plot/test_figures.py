@@ -248,9 +248,9 @@ def test_mistakes_are_named(call, message):
 def test_a_new_figure_by_default_and_no_scikit_learn():
     code = """
 import sys, gpupca, matplotlib
-from gpupca import engine
 matplotlib.use("agg")
-model = engine.fit(gpupca.datasets.hald(), engine.Options(2))
+from gpupca.fit.run import Options, fit
+model = fit(gpupca.datasets.hald(), Options(2))
 assert gpupca.plot.scree(model).figure is not gpupca.plot.scree(model).figure and "sklearn" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -11,8 +11,10 @@ import pandas as pd
 import pytest
 from scipy.ndimage import gaussian_filter
 
-from gpupca import engine, scan
+from gpupca import scan
 from gpupca.datasets import hald
+from gpupca.fit.run import fit
+from gpupca.options import Options
 from gpupca.report import write_report
 from gpupca.report.drawing import image_shape
 from tests.plot.test_figures import AWKWARD, normal
@@ -47,8 +49,8 @@ def report(tmp_path):
             data.to_csv(path, index=False)
         else:
             np.save(path := path.with_suffix(".npy"), data)
-        found, options = scan(path, labels=labels), engine.Options(k, **options)
-        write_report(tmp_path / "report.html", engine.fit(found, options), found, options)
+        found, options = scan(path, labels=labels), Options(k, **options)
+        write_report(tmp_path / "report.html", fit(found, options), found, options)
         return Page((tmp_path / "report.html").read_text("utf-8"))
 
     return report
@@ -98,8 +100,8 @@ def test_the_farthest_rows_are_named_across_blocks(report, tmp_path, device):
     X = normal(140_000).astype(np.float32)
     X[135_000, 2], X[40_000, 0] = 40, 60
     np.savez(path := tmp_path / "data.npz", X=X, id=np.arange(140_000) + 10**6)
-    found, options = scan(path), engine.Options(2, device=device)
-    write_report(tmp_path / "report.html", engine.fit(found, options), found, options)
+    found, options = scan(path), Options(2, device=device)
+    write_report(tmp_path / "report.html", fit(found, options), found, options)
     first, second = Page((tmp_path / "report.html").read_text("utf-8")).rows[4:6]
     assert (first[:2], second[:2]) == (["135,001", "1135000"], ["40,001", "1040000"])
     assert float(first[3].replace(",", "")) == pytest.approx(40**2, 0.01)
@@ -134,8 +136,8 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
     peaks = []
     for n in (1000, 300_000, 3_000_000):  # The first loads what is loaded once.
         np.save(path := tmp_path / f"{n}.npy", normal(n, 2).astype(np.float32))
-        found, options = scan(path), engine.Options(1, memory="8MB", device="cpu")
-        model = engine.fit(found, options)
+        found, options = scan(path), Options(1, memory="8MB", device="cpu")
+        model = fit(found, options)
         tracemalloc.start()
         write_report(tmp_path / "report.html", model, found, options)
         peaks.append(tracemalloc.get_traced_memory()[1])
@@ -148,7 +150,7 @@ def test_flat_rows_are_images_only_if_they_look_it(tmp_path, blur, shape):
     noise = np.random.default_rng(0).normal(size=(300, 16, 16))
     spectra = noise.reshape(300, -1).cumsum(axis=1)
     np.save(path := tmp_path / "x.npy", gaussian_filter(noise, blur).reshape(300, -1) if blur else spectra)
-    assert image_shape(engine.fit(path, engine.Options(4)), scan(path)) == shape
+    assert image_shape(fit(path, Options(4)), scan(path)) == shape
 
 
 def test_the_command_needs_no_window_system_or_scikit_learn(tmp_path):

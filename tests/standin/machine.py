@@ -1,4 +1,4 @@
-"""Cards, their memory, streams and events.
+"""MultiGpuBackend, their memory, streams and events.
 
 Arithmetic happens at once. Copies are queued, and land only when something waits for them.
 """

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpupca.backends.base import Array
+from gpupca._types import Array
 from gpupca.errors import DeviceError
 
 if TYPE_CHECKING:

@@ -9,8 +9,9 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpupca.backends.base import FLOAT32, FLOAT64, Array, Blocks, Feed, Rung, Sink, Speeds, T, Work
-from gpupca.backends.cuda import columns, linalg, pipeline, products, rungs, sparse
+from gpupca._types import Array, DType, HostArray, T
+from gpupca.backends.cuda import columns, linalg, pipeline, precisions, products, sparse
+from gpupca.backends.protocol import FLOAT32, FLOAT64, Backend, Blocks, Feed, Precision, Sink, Speeds, Work
 
 DATA_CENTRE = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}  # compute capabilities with fast float64
 # The CUDA libraries have no common class for running out of memory, but name the status in their messages.
@@ -44,13 +45,13 @@ def opened(index: int) -> "Cuda":
         products.test_float32()
         block = backend.asarray(np.array([[4.0, 1.0], [1.0, 3.0]]))
         block = backend.shift(block, backend.asarray(np.ones(2)), None, FLOAT64.dtype)
-        values = backend.to_host(backend.eigh(backend.cross(block, FLOAT64), 2)[0])
+        values = backend.to_host(backend.eigh(backend.syrk(block, FLOAT64), 2)[0])
     if not np.allclose(values, [9, 4]):
         raise ArithmeticError(f"a probe gave the eigenvalues {values}, not 9 and 4")
     return OPENED.setdefault(index, backend)
 
 
-class Cuda:
+class Cuda(Backend):
     """Work is queued on the caller's current stream, so it is ordered with the caller's own."""
 
     def __init__(self, index: int) -> None:
@@ -67,15 +68,17 @@ class Cuda:
         # The eigensolver needs six matrices beside the one that it is given.
         self.largest_order = min(linalg.LARGEST_ORDER, math.isqrt(self.total_memory // (8 * 8)))
         self.has_run: set[str] = set()  # kinds of job
-        self._tested: dict[Rung, Rung | None] = {}
+        self._tested: dict[Precision, Precision | None] = {}
 
     def describe(self) -> str:
         with self.active():
-            passed = [rung.name for rung in map(self._test, (rungs.FLOAT16, rungs.TF32)) if rung]
+            passed = [
+                precision.name for precision in map(self._test, (precisions.FLOAT16, precisions.TF32)) if precision
+            ]
             memory = f"{self.free_memory() / 1e9:.1f} of {self.total_memory / 1e9:.1f} GB free"
-        return f"{self.name}: {self.model}, {memory}, rungs: {', '.join([*passed, FLOAT32.name, FLOAT64.name])}"
+        return f"{self.name}: {self.model}, {memory}, precisions: {', '.join([*passed, FLOAT32.name, FLOAT64.name])}"
 
-    def lanes(self) -> int:
+    def n_threads(self) -> int:
         return 1
 
     @contextmanager
@@ -108,21 +111,21 @@ class Cuda:
             if (pool := cupy.get_default_memory_pool()).free_bytes() > _IDLE_BYTES:
                 pool.free_all_blocks()
 
-    def rungs(self, dtype: np.dtype[Any]) -> tuple[Rung, ...]:
-        tensor = [rungs.FLOAT16, rungs.TF32] if dtype.itemsize == 1 else [rungs.TF32]
+    def precisions(self, dtype: DType) -> tuple[Precision, ...]:
+        tensor = [precisions.FLOAT16, precisions.TF32] if dtype.itemsize == 1 else [precisions.TF32]
         return (*filter(None, map(self._test, tensor)), FLOAT32, FLOAT64)
 
-    def _test(self, rung: Rung) -> Rung | None:
-        if rung not in self._tested:
+    def _test(self, precision: Precision) -> Precision | None:
+        if precision not in self._tested:
             with self.active():
-                self._tested[rung] = rungs.tested(rung, self.capability)
-        return self._tested[rung]
+                self._tested[precision] = precisions.tested(precision, self.capability)
+        return self._tested[precision]
 
     def asarray(self, array: Array, dtype: Any = None) -> Array:
         array = pipeline.place(array)
         return array if dtype is None or array.dtype == dtype else array.astype(dtype)
 
-    def to_host(self, array: Array) -> np.ndarray[Any, Any]:
+    def to_host(self, array: Array) -> HostArray:
         return array.get() if pipeline.resident(array) else array
 
     def fold(self, blocks: Blocks, work: Work[T], merge: Callable[[T, T], T]) -> T:
@@ -133,13 +136,11 @@ class Cuda:
         with self.active(), closing(pipeline.feed(blocks)) as feed:
             pipeline.drain(work(self, feed), out)
 
-    def shift(self, block: Array, shift: Array, factor: Array | None, dtype: np.dtype[Any]) -> Array:
+    def shift(self, block: Array, shift: Array, factor: Array | None, dtype: DType) -> Array:
         return columns.shifted(block, shift, factor, dtype)[0]
 
-    def shift_and_sum(
-        self, block: Array, shift: Array, factor: Array | None, dtype: np.dtype[Any]
-    ) -> tuple[Array, Array]:
-        shifted, sums = columns.shifted(block, shift, factor, dtype)
+    def shift_and_sum(self, block: Array, shift: Array, dtype: DType) -> tuple[Array, Array]:
+        shifted, sums = columns.shifted(block, shift, None, dtype)
         return shifted, sums.sum(axis=1)
 
     def squares(self, block: Array) -> Array:
@@ -148,8 +149,8 @@ class Cuda:
     def round(self, block: Array, bits: int, seed: int) -> Array:
         return columns.round_at_random(block, bits, seed)
 
-    def cross(self, block: Array, rung: Rung) -> Array:
-        return rungs.cross(block.astype(rung.dtype, copy=False), rung)
+    def syrk(self, block: Array, precision: Precision) -> Array:
+        return precisions.syrk(block.astype(precision.dtype, copy=False), precision)
 
     def matmul(self, a: Array, b: Array) -> Array:
         dtype = np.promote_types(np.promote_types(a.dtype, np.float32), np.promote_types(b.dtype, np.float32))
@@ -159,7 +160,7 @@ class Cuda:
 
     eigh = staticmethod(linalg.eigh)
     svd = staticmethod(linalg.svd)
-    triangle = staticmethod(linalg.triangle)
+    qr_r = staticmethod(linalg.qr_r)
     cholesky = staticmethod(linalg.cholesky)
 
 

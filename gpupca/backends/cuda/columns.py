@@ -7,7 +7,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpupca.backends.base import Array
+from gpupca._types import Array, DType
 from gpupca.backends.cuda.products import padded
 
 C_TYPES = {
@@ -43,7 +43,7 @@ def source(stored: str, math: str, out: str) -> str:
     )
 
 
-def shifted(block: Array, shift: Array, factor: Array | None, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+def shifted(block: Array, shift: Array, factor: Array | None, dtype: DType) -> tuple[Array, Array]:
     """`(block - shift) * factor` as `dtype`, and a row of partial sums for each of its columns."""
     out = _aligned_like(block, dtype)
     shift = cupy.ascontiguousarray(shift)
@@ -70,7 +70,7 @@ def round_at_random(block: Array, bits: int, seed: int) -> Array:
 
 
 @cache
-def _kernel(name: str, stored: np.dtype[Any], math: np.dtype[Any], out: np.dtype[Any]) -> Any:
+def _kernel(name: str, stored: DType, math: DType, out: DType) -> Any:
     return cupy.RawKernel(source(stored.name, math.name, out.name), name)
 
 
@@ -95,7 +95,7 @@ def _strides(array: Array) -> list[np.int64]:
     return [np.int64(stride // array.itemsize) for stride in array.strides]
 
 
-def _aligned_like(block: Array, dtype: np.dtype[Any]) -> Array:
+def _aligned_like(block: Array, dtype: DType) -> Array:
     """An empty matrix whose rows, unless short, start at multiples of 16 bytes, as tensor cores prefer."""
     if _runs_down(block):
         return _aligned_like(block.T, dtype).T

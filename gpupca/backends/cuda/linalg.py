@@ -7,7 +7,7 @@ import cupy
 import cupyx
 import numpy as np
 
-from gpupca.backends.base import Array
+from gpupca._types import Array
 
 LARGEST_ORDER = 26_000  # cuSOLVER's eigensolver is reported to stop near 26,700
 
@@ -28,7 +28,7 @@ def svd(matrix: Array) -> tuple[Array, Array]:
     return values, rows.T
 
 
-def triangle(matrix: Array) -> Array:
+def qr_r(matrix: Array) -> Array:
     return checked(cupy.linalg.qr, matrix, mode="r").copy()  # CuPy's is a view of its copy of the whole matrix
 
 

@@ -9,13 +9,14 @@ import cupy
 import numpy as np
 import scipy.sparse
 
-from gpupca.backends.base import Array, Blocks, Feed, Sink
+from gpupca._types import Array
 from gpupca.backends.cuda import sparse
 from gpupca.backends.cuda.transfer import Ring, device_dtype
+from gpupca.backends.protocol import Blocks, Feed, Sink
 
 READ_AHEAD = 2
 
-Pass = Generator[tuple[slice, Array], None, None]
+TransformJob = Generator[tuple[slice, Array], None, None]
 
 
 def resident(array: Array) -> bool:
@@ -39,7 +40,7 @@ def place(array: Array) -> Array:
     return cupy.asarray(array.astype(device_dtype(array.dtype), copy=False))
 
 
-def feed(blocks: Blocks) -> Pass:
+def feed(blocks: Blocks) -> TransformJob:
     """The blocks in order, on the current card. Closing it stops its threads."""
     if not blocks.spans:
         return

@@ -3,15 +3,13 @@
 This is the only file that calls cuBLAS directly.
 """
 
-from typing import Any
-
 import cupy
 import numpy as np
 from cupy.lib.stride_tricks import as_strided
 from cupy_backends.cuda.api import runtime
 from cupy_backends.cuda.libs import cublas
 
-from gpupca.backends.base import Array
+from gpupca._types import Array, DType
 
 # Tensor cores truncate as they add, so their error grows with the length of a sum. Sums over more
 # rows than this are cut into runs, which also gives narrow data enough products to fill the card.
@@ -37,7 +35,7 @@ def test_float32() -> None:
     raise ArithmeticError("cuBLAS does not multiply float32 in full precision")
 
 
-def padded(length: int, dtype: np.dtype[Any]) -> int:
+def padded(length: int, dtype: DType) -> int:
     """The length to store a row of this one in."""
     return length + -length % (_ALIGNMENT // dtype.itemsize) if length > _SHORT_ROW else length
 
@@ -102,7 +100,7 @@ def _widened(block: Array) -> Array:
 
 
 def _multiply_runs(a: Array, b: Array, out: Array, *, tf32: bool = False, add: bool = False) -> None:
-    """Cut the inner dimension into one run for each matrix of `out`, which gets `a[:, run] @ b[run]`."""
+    """Blocking the inner dimension into one run for each matrix of `out`, which gets `a[:, run] @ b[run]`."""
     run = len(b) // len(out)
     a, b = (x if _addressing(x) else x.copy() for x in (a, b))
     _multiply(a[:, :run], run * a.strides[1], b[:run], run * b.strides[0], out, tf32=tf32, add=add)

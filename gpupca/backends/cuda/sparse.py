@@ -1,12 +1,10 @@
 """Sparse matrices on the card."""
 
-from typing import Any
-
 import cupy
 import cupyx.scipy.sparse
 import numpy as np
 
-from gpupca.backends.base import Array
+from gpupca._types import Array, DType
 from gpupca.backends.cuda.transfer import device_dtype
 
 
@@ -34,7 +32,7 @@ def dense(matrix: Array) -> Array:
     return cupyx.cusparse.sparseToDense(matrix if matrix.dtype.kind == "f" else matrix.astype(np.float32))
 
 
-def parts(matrix: Array) -> list[tuple[Array, np.dtype[Any]]]:
+def parts(matrix: Array) -> list[tuple[Array, DType]]:
     """The three arrays of a tidy matrix, each with the dtype to send it in."""
     if max(matrix.nnz, *matrix.shape) >= 2**31:
         raise MemoryError(f"A sparse block of shape {matrix.shape} is too large for 32-bit indices.")

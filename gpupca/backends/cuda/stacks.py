@@ -6,7 +6,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpupca.backends.base import Array
+from gpupca._types import Array
 from gpupca.backends.cuda import linalg, products
 
 # CuPy gives every stack to cuSOLVER's Jacobi solver. Its cost outgrows a loop over the divide-and-conquer one.
@@ -33,7 +33,7 @@ class CudaStacks:
     def squares(self, stack: Array) -> Array:
         return self.sums(stack * stack)
 
-    def cross(self, stack: Array) -> Array:
+    def syrk(self, stack: Array) -> Array:
         return self.matmul(stack.mT, stack)
 
     def matmul(self, a: Array, b: Array) -> Array:
@@ -61,7 +61,7 @@ class CudaStacks:
         shift = 2.0**-48 * stack.shape[2] * cupy.eye(stack.shape[2])
         for _ in range(3):
             stack = stack / cupy.sqrt(self.squares(stack) + 1e-300)[:, None]
-            (lower,) = self._split(cupy.linalg.cholesky, self.cross(stack) + shift)
+            (lower,) = self._split(cupy.linalg.cholesky, self.syrk(stack) + shift)
             (inverse,) = self._split(cupy.linalg.inv, lower)
             stack = self.matmul(stack, inverse.mT)
         return stack

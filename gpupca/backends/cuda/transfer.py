@@ -11,7 +11,7 @@ import cupy
 import cupyx
 import numpy as np
 
-from gpupca.backends.base import Array
+from gpupca._types import Array, DType
 
 THREADS = min(os.cpu_count() or 1, 8)  # one thread fills buffers several times slower than PCIe empties them
 BUFFERS = 2 * THREADS
@@ -19,7 +19,7 @@ BUFFERS = 2 * THREADS
 SMALLEST_TILE, LARGEST_TILE = 2**16, 2**23
 
 
-def device_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def device_dtype(dtype: DType) -> DType:
     """The nearest dtype that a card has: native byte order, and no long double."""
     if dtype.type is np.longdouble:
         return np.dtype(np.float64)
@@ -50,7 +50,7 @@ class Ring:
         self._stream.synchronize()
         self._copies.clear()
 
-    def upload(self, host: Array, dtype: np.dtype[Any]) -> Copy:
+    def upload(self, host: Array, dtype: DType) -> Copy:
         """Start to copy a vector or matrix of any strides to a new array on the card, in C order."""
         return self._start(self._send, host, cupy.empty(host.shape, dtype=dtype))
 

@@ -1,0 +1,5 @@
+"""NumPy on threads."""
+
+from gpupca.backends.cpu.backend import CPU, Cpu
+
+__all__ = ["CPU", "Cpu"]

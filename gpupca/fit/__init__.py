@@ -1,0 +1,1 @@
+"""Plan a fit, run it, and check its accuracy."""

@@ -1,6 +1,0 @@
-"""Users' files: `scan` reads them and `write` writes them. Each format's library loads when it is needed."""
-
-from gpupca.formats.scanning import Scan, scan
-from gpupca.formats.writers import write
-
-__all__ = ["Scan", "scan", "write"]

@@ -1,0 +1,48 @@
+"""10x Genomics' Cell Ranger: genes by cells, in a folder or in HDF5, read with cells as rows."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpupca._types import HostArray
+from gpupca.io import mtx
+from gpupca.io.compressed import compressed
+from gpupca.io.errors import ReadError, read_line
+from gpupca.io.registry import opened
+from gpupca.io.stamps import Stamp
+from gpupca.io.stored import chunk_bytes, detached, loadable
+from gpupca.io.table import ArrayTable, ReadOptions, Table, in_pieces
+
+KIND = "a Cell Ranger matrix"
+READ_AS = "Cell Ranger, cells as rows"
+
+
+def read(path: Path, request: ReadOptions) -> Table:
+    with Stamp(matrix := min(path.glob("matrix.mtx*"))).checking():
+        source = mtx.load(matrix, transpose=True)
+        cells = _first_column(path, ["barcodes"], source.shape[0])
+        genes = _first_column(path, ["features", "genes"], source.shape[1])  # Its ids: symbols repeat.
+    return ArrayTable(path, READ_AS, source, source.shape, genes, {"barcode": cells.__getitem__})
+
+
+def from_hdf5(path: Path, group: Any) -> Table:
+    genes, cells = map(int, group["shape"][:])
+    source = compressed(path, group["data"], group["indices"], group["indptr"], (cells, genes))
+    names = in_pieces(path, loadable(path, group["features/id"]))(slice(None))
+    barcodes = in_pieces(path, detached(group["barcodes"]))
+    found = ArrayTable(path, READ_AS, source, source.shape, names, {"barcode": barcodes})
+    found.chunk_bytes = chunk_bytes(group)
+    return found
+
+
+def _first_column(folder: Path, stems: list[str], length: int) -> HostArray:
+    paths = [path for stem in stems for path in sorted(folder.glob(f"{stem}.tsv*"))]
+    if not paths:
+        raise ReadError(f"{folder} has a matrix.mtx but no {stems[0]}.tsv. Add it, or give the .mtx file itself.")
+    with opened(paths[0], "rt", encoding="utf-8-sig") as file:
+        lines = iter(lambda: read_line(file, paths[0]), "")
+        names = [line.partition("\t")[0].strip() for line in lines if not line.isspace()]
+    if len(names) != length:
+        raise ReadError(f"{paths[0]} has {len(names):,} lines, but the matrix beside it needs {length:,}.")
+    return np.array(names, object)

@@ -1,0 +1,12 @@
+"""Delimited text, as people save it."""
+
+from pathlib import Path
+
+from gpupca.io.csv.reader import KIND, TextTable
+from gpupca.io.table import ReadOptions, Table
+
+__all__ = ["KIND", "read"]
+
+
+def read(path: Path, request: ReadOptions) -> Table:
+    return TextTable(path, request)

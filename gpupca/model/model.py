@@ -1,0 +1,163 @@
+"""A fitted PCA: a few host arrays, from which all else is derived."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpupca._types import Array, DType, HostArray, Missing, Whiten
+from gpupca.model import conventions
+from gpupca.preprocess.steps import Preprocessing
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a fit was solved."""
+
+    solver: str
+    device: str
+    precision: str
+    passes: int
+    error_estimate: float  # of the worst component, relative to its deviation: at most `tol`
+    seconds: float
+    krylov_passes: int = 0  # of `passes`, those that the iteration took before it handed over to `solver`
+
+    def __repr__(self) -> str:
+        passes = f"{self.passes} pass{'es' * (self.passes != 1)}"
+        if self.krylov_passes:
+            passes += f" ({self.krylov_passes} by krylov, which then handed over)"
+        return (
+            f"{self.solver} on {self.device} in {self.precision}: {passes}, "
+            f"{self.seconds:.3g} s, estimated error {self.error_estimate:.0e}"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    components: HostArray  # (k, d), orthonormal rows; float32 only where that keeps the promise
+    component_std: HostArray  # (k,)
+    is_nonnull: HostArray  # (k,)
+    tail_norms: HostArray  # the 1-, 2- and 3-norm of the variances that are left out
+    preprocessing: Preprocessing
+    n_samples: float  # the rows' total weight
+    whiten: Whiten
+    whiten_epsilon: float
+    dtype: DType  # of results: float32 for float32 data, else float64
+    tol: float
+    feature_names: tuple[str, ...] | None
+    report: Report
+    parameters: dict[str, Any] = field(default_factory=dict)  # an estimator's other settings, as JSON values
+    tail_variances: HostArray | None = None  # those left out, if the solver found them; any not listed are 0
+    n_rows: int = 0  # that have any weight; 0 if the model was saved in format 1
+    effective_rows: float | None = None  # Kish's effective sample size; None if the model was saved in format 1
+
+    def __post_init__(self) -> None:
+        # Transforms keep copies, so a later write would reach some results and not others.
+        own = self.components, self.component_std, self.is_nonnull, self.tail_norms, self.tail_variances
+        for array in (*own, self.preprocessing.mean, self.preprocessing.std, self.preprocessing.divisors):
+            if array is not None:
+                array.setflags(write=False)
+
+    @property
+    def mean(self) -> HostArray:
+        return self.preprocessing.mean
+
+    @property
+    def feature_std(self) -> HostArray:
+        return self.preprocessing.std
+
+    @property
+    def scale(self) -> HostArray | None:
+        return self.preprocessing.divisors
+
+    @property
+    def center(self) -> bool:
+        return self.preprocessing.center
+
+    @property
+    def missing(self) -> Missing:
+        return self.preprocessing.missing
+
+    @property
+    def n_components(self) -> int:
+        return len(self.components)
+
+    @property
+    def n_features(self) -> int:
+        return len(self.mean)
+
+    @property
+    def rank(self) -> int:
+        """The number of components without the null ones at the end, whose axes are arbitrary."""
+        return len(np.trim_zeros(self.is_nonnull, "b"))
+
+    @property
+    def is_standardised(self) -> bool:
+        """Whether the divisors are the training rows' own deviations."""
+        return self.scale is not None and bool((self.scale == self.feature_std).any())
+
+    @property
+    def centre(self) -> Array:
+        """The point that the axes pass through."""
+        return self.mean if self.center else np.zeros_like(self.mean)
+
+    @property
+    def divisors(self) -> Array:
+        return np.ones_like(self.mean) if self.scale is None else self.scale
+
+    @property
+    def variances(self) -> Array:
+        return self.component_std**2
+
+    @property
+    def total_variance(self) -> float:
+        return float(self.variances.sum() + self.tail_norms[0])
+
+    @property
+    def ratios(self) -> Array:
+        return self.variances / (self.total_variance or 1.0)
+
+    @property
+    def singular_values(self) -> Array:
+        return self.component_std * (self.n_samples - self.center) ** 0.5
+
+    @property
+    def noise_variance(self) -> float:
+        return float(self.tail_norms[0]) / max(self.n_features - self.n_components, 1)
+
+    @property
+    def loadings(self) -> Array:
+        """(d, k): each axis times its deviation."""
+        return self.components.T * self.component_std
+
+    @property
+    def whitening_scale(self) -> Array:
+        """What whitening multiplies each score by."""
+        return conventions.whitening_scale(np, self.component_std, self.is_nonnull, self.whiten_epsilon)
+
+    def whitening_matrix(self) -> Array:
+        """W such that `(X - centre) @ W.T` is white: (d, d) for ZCA, else (k, d)."""
+        matrix = self.components * self.whitening_scale[:, None]
+        return (self.components.T @ matrix if self.whiten == "zca" else matrix) / self.divisors
+
+    @cached_property
+    def suits_float32(self) -> bool:
+        """Whether float32 products with the axes give every live score to about `tol`."""
+        scale = np.ones(1) if self.scale is None else self.scale
+        sizes = np.concatenate([self.component_std[self.is_nonnull], scale])
+        if self.tol < 1e-5 or sizes.min() < 1e-25 or sizes.max() > 1e25:
+            return False
+        spread = np.hypot(self.feature_std, self.mean - self.centre) / scale
+        terms = np.sqrt(np.einsum("ij,ij,j->i", self.components, self.components, spread**2))
+        return bool((conventions.float32_suffices(terms, self.component_std, self.tol) | ~self.is_nonnull).all())
+
+    def keep(self, count: int) -> "Model":
+        """The same fit with only its first `count` components."""
+        top = self.total_variance or 1.0
+        powers = np.arange(1, 4)
+        sums = (self.tail_norms / top) ** powers + ((self.variances[count:, None] / top) ** powers).sum(axis=0)
+        kept = {name: getattr(self, name)[:count].copy() for name in ("components", "component_std", "is_nonnull")}
+        if self.tail_variances is not None:
+            kept["tail_variances"] = np.append(self.variances[count:], self.tail_variances)
+        return replace(self, tail_norms=top * sums ** (1 / powers), **kept)
