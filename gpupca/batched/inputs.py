@@ -121,7 +121,7 @@ class Member(Source):
     """One member, as the engine reads it. Its rows of no weight are read as zeros."""
 
     def __init__(self, batch: Batch, group: Group, at: int, weights: Array | None) -> None:
-        self.shape, self.dtype, self.device = (group.length(at), batch.columns), batch.dtype, batch.card
+        self.shape, self.dtype, self.device_id = (group.length(at), batch.columns), batch.dtype, batch.card
         self.on_disk = group.copies and not group.in_place
         self.chunk_shape = (1, batch.columns if self.on_disk else min(batch.columns, 128))
         self._read, self._home = partial(group.read, slice(at, at + 1)), batch.home

@@ -212,7 +212,7 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _Framed, BaseEstimator, auto_wr
 
             header = pandas.DataFrame(columns=source and source.feature_names)  # It knows fewer kinds of frame.
             validate_data(self, header, reset=False, skip_check_array=True, ensure_2d=False)
-        elif source and source.device is None and out is None and math.prod(source.shape) <= FEW_VALUES:
+        elif source and source.device_id is None and out is None and math.prod(source.shape) <= FEW_VALUES:
             return source.block(ROWS, slice(0, source.shape[0]))  # The engine is quickest on a small array.
         return source if source and out is None else X  # `out` is compared with the frame's own memory.
 

@@ -131,8 +131,8 @@ class IncrementalFit:
         """All the rows and their weights, if there are no statistics."""
         parts = (*self.kept, self._batch()) if self.pending else self.kept
         sources = [source for source, _ in parts] or [open_source(np.zeros((0, self.n_features or 1)))]
-        if len({source.device for source in sources}) > 1:
-            sources = [source if source.device is None else open_source(_host_rows(source)) for source in sources]
+        if len({source.device_id for source in sources}) > 1:
+            sources = [source if source.device_id is None else open_source(_host_rows(source)) for source in sources]
         shards = Shards(sources)
         shards.feature_names = self.names
         return shards, _joined_weights(parts)
@@ -188,8 +188,8 @@ class IncrementalFit:
 
     def _holder(self, chunk: Source) -> Backend:
         """Rows on a GPU stay there, unless they are to be fitted on the CPU."""
-        backend = devices.choose(self.options.device, chunk.device, False)
-        return CPU if backend is CPU else devices.backend_of(chunk.device)
+        backend = devices.choose(self.options.device, chunk.device_id, False)
+        return CPU if backend is CPU else devices.backend_of(chunk.device_id)
 
     def _room(self, chunk: Source) -> float:
         holder = self._holder(chunk)
@@ -218,7 +218,7 @@ class IncrementalFit:
         """It is copied, since a generator may refill its array, and checked now, while the call can still be undone."""
         holder = self._holder(chunk)
         n = chunk.shape[0]
-        with devices.backend_of(chunk.device).active():
+        with devices.backend_of(chunk.device_id).active():
             block = holder.asarray(chunk.block(ROWS, slice(0, n)).copy())
             place = first_bad_value(holder, block, self.options.missing != "raise")
         if place:
@@ -245,7 +245,7 @@ class IncrementalFit:
         if kept_bytes > self.memory / 4:
             spool = spool or Spool()
             source = spool.keep(_host_rows(source))
-        elif source.device is not None and kept_bytes > self._room(source) / 4:
+        elif source.device_id is not None and kept_bytes > self._room(source) / 4:
             source = open_source(_host_rows(source))
         return replace(state, kept=(*self.kept, (source, weights)), kept_bytes=kept_bytes, spool=spool)
 

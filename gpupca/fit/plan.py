@@ -69,7 +69,7 @@ def choose_backend(
     kind: devices.JobKind, source: Source, options: Options, cpu_seconds: float, repeats: float = 1
 ) -> Backend:
     repays = devices.repays_gpu(kind, cpu_seconds, source.storage.bytes, repeats)
-    return source.workers(options.device, repays) or devices.choose(options.device, source.device, repays)
+    return source.workers(options.device, repays) or devices.choose(options.device, source.device_id, repays)
 
 
 def make_plan(
@@ -192,7 +192,7 @@ def _precisions(
 def _gains_by_caching(source: Source, backend: Backend) -> bool:
     """Whether each pass would have to upload or sort the blocks again."""
     is_gpu = backend.speeds.transfer < math.inf and not source.remote
-    return is_gpu and (backend.name != f"cuda:{source.device}" or not source.canonical)
+    return is_gpu and (backend.name != f"cuda:{source.device_id}" or not source.canonical)
 
 
 def _first_passes(source: Source, options: Options, weighted: bool) -> tuple[int, int]:

@@ -5,14 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from gpupca._types import Array
 from gpupca.io.errors import check_claim, check_matrix, reading
 from gpupca.io.stored import check_filled, detached, loadable
 from gpupca.sources.base import ROWS, Source
-from gpupca.sources.csr import SparseSource
-from gpupca.sources.stored_csr import RUN, StoredCsr
+from gpupca.sources.csr import RUN, SparseSource, StoredCsr
 
 KIND = "a sparse matrix"
 
@@ -43,31 +41,30 @@ class CompressedRows(StoredCsr):
     def __init__(self, path: Path, data: Any, indices: Any, starts: Any, shape: tuple[int, int]) -> None:
         if starts.shape != (shape[0] + 1,):
             raise ValueError(f"its shape {shape} does not agree with its {starts.shape[0]:,} index pointers")
-        self.path, self.data, self.indices = path, data, indices
-        self._pointers = pointers = starts[:].astype(np.int64)
-        if pointers[0] or pointers[-1] > min(data.shape[0], indices.shape[0]) or (np.diff(pointers) < 0).any():
+        indptr = starts[:].astype(np.int64)
+        if indptr[0] or indptr[-1] > min(data.shape[0], indices.shape[0]) or (np.diff(indptr) < 0).any():
             raise ValueError(f"its index pointers do not rise from 0 to its {data.shape[0]:,} values")
         # SciPy's sparse matrices hold neither 16-bit floats nor swapped bytes.
-        self.dtype = np.dtype(np.float32) if data.dtype == np.float16 else data.dtype.newbyteorder("=")
-        self.shape, self.nonzeros, self.chunk_shape = shape, int(pointers[-1]), (1, shape[1])
+        dtype = np.dtype(np.float32) if data.dtype == np.float16 else data.dtype.newbyteorder("=")
+        super().__init__(data, indices, indptr, shape[1], dtype)
+        self.path = path
 
     def indptr(self, axis: int) -> Array:
-        return self._pointers if axis == ROWS else self._column_pointers
+        return self._indptr if axis == ROWS else self._column_indptr
 
     @cached_property
-    def _column_pointers(self) -> Array:
-        """They take a pass over the indices, as each block of columns will."""
-        counts, d = np.zeros(self.shape[1] + 1, np.int64), self.shape[1]
+    def _column_indptr(self) -> Array:
+        """It takes a pass over the indices, as each block of columns will."""
+        d = self.shape[1]
+        counts = np.zeros(d + 1, np.int64)
         with reading(self.path, KIND):
-            for at in range(0, int(self._pointers[-1]), step := max(RUN, d)):
-                counts[1:] += np.bincount(self.indices[at : at + step].astype(np.int64).clip(0, d - 1), minlength=d)
+            for at in range(0, int(self._indptr[-1]), step := max(RUN, d)):
+                counts[1:] += np.bincount(self._indices[at : at + step].astype(np.int64).clip(0, d - 1), minlength=d)
         return counts.cumsum()
 
-    def _matrix(self, stored: slice, pointers: Array) -> Array:
+    def _load(self, rows: slice) -> Array:
         with reading(self.path, KIND):
-            values, indices = self.data[stored].astype(self.dtype, copy=False), self.indices[stored]
-            pointers = pointers.astype(np.int32 if len(indices) < 2**31 else np.int64)
-            block = scipy.sparse.csr_array((values, indices, pointers), (len(pointers) - 1, self.shape[1]))
+            block = super()._load(rows)
             block.check_format(full_check=True)
         block.sum_duplicates()
         return block

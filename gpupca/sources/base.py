@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca._types import Array, DType, T
+from gpupca._types import Array, DType, HostArray, T
 from gpupca.backends.protocol import Backend, Blocks, Feed, Sink, Work
 
 ROWS, COLUMNS = 0, 1
 ALL = slice(None)
 
 Tiles = Iterator[tuple[slice, slice, Array]]  # rows, columns, stored block
+
+
+def offset(span: slice, by: int) -> slice:
+    return slice(span.start + by, span.stop + by)
 
 
 class StorageInfo(NamedTuple):
@@ -88,7 +92,7 @@ class Source(ABC):
     shape: tuple[int, int]
     dtype: DType
     feature_names: Sequence[str] | None = None
-    device: int | None = None  # the CUDA card that holds it
+    device_id: int | None = None  # of the GPU that holds it
     on_disk: bool = False
     remote: bool = False  # whether its passes run on Dask's workers
     nonzeros: int | None = None  # set when blocks are sparse matrices
@@ -99,7 +103,7 @@ class Source(ABC):
 
     @property
     def storage(self) -> StorageInfo:
-        placement = self.on_disk, self.device is not None, self.conversion_bytes, self.remote
+        placement = self.on_disk, self.device_id is not None, self.conversion_bytes, self.remote
         return StorageInfo(self.shape, self.dtype.itemsize, self.nonzeros, self.chunk_shape, *placement)
 
     @abstractmethod
@@ -188,23 +192,38 @@ def add_each(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]
     return tuple(map(add, first, second))
 
 
-class Window(Source):
+class Wrapper(Source):
+    """A source that reads through another, and is stored as that one is. A subclass overrides what differs."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.shape = source.shape
+        self.dtype = source.dtype
+        self.device_id = source.device_id
+        self.on_disk = source.on_disk
+        self.nonzeros = source.nonzeros
+        self.canonical = source.canonical
+        self.chunk_shape = source.chunk_shape
+
+
+class Window(Wrapper):
     """Some consecutive rows of another source."""
 
     def __init__(self, source: Source, rows: slice) -> None:
-        self._source, self._start = source, rows.start
-        self.shape, self.dtype = (rows.stop - rows.start, source.shape[1]), source.dtype
-        self.device, self.on_disk, self.chunk_shape = source.device, source.on_disk, source.chunk_shape
-        if source.nonzeros is not None:
-            own = self.indptr(ROWS)
-            self.nonzeros = source.nonzeros * self.shape[0] // source.shape[0] if own is None else int(own[-1] - own[0])
+        super().__init__(source)
+        self._start = rows.start
+        self.shape = (rows.stop - rows.start, source.shape[1])
+        if (indptr := self.indptr(ROWS)) is not None:
+            self.nonzeros = int(indptr[-1] - indptr[0])
+        elif source.nonzeros is not None:
+            self.nonzeros = source.nonzeros * self.shape[0] // source.shape[0]
 
-    def indptr(self, axis: int) -> Array | None:
-        every = self._source.indptr(ROWS) if axis == ROWS else None
-        return None if every is None else every[self._start : self._start + self.shape[0] + 1]
+    def indptr(self, axis: int) -> HostArray | None:
+        indptr = self.source.indptr(ROWS) if axis == ROWS else None
+        return None if indptr is None else indptr[self._start : self._start + self.shape[0] + 1]
 
     def read(self, rows: slice, columns: slice) -> Array:
-        return self._source.read(slice(self._start + rows.start, self._start + rows.stop), columns)
+        return self.source.read(offset(rows, self._start), columns)
 
 
 class Stream:

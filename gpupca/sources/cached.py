@@ -8,21 +8,20 @@ from gpupca._types import Array, T, is_sparse
 from gpupca.backends.protocol import Backend, Feed, Work
 from gpupca.backends.sparse import transposed
 from gpupca.sources import tensors
-from gpupca.sources.base import ROWS, Blocking, Source
+from gpupca.sources.base import ROWS, Blocking, Source, Wrapper
 from gpupca.sources.csr import SparseSource
 from gpupca.sources.dense import ArraySource
 from gpupca.sources.shards import stack
 
 
-class Cached(Source):
+class Cached(Wrapper):
     """Another source, and no different from it until `keep_on` is called."""
 
     backend: Backend | None
 
     def __init__(self, source: Source) -> None:
-        self.source = source
-        self.shape, self.dtype, self.feature_names = source.shape, source.dtype, source.feature_names
-        self.device, self.nonzeros, self.canonical = source.device, source.nonzeros, source.canonical
+        super().__init__(source)
+        self.feature_names = source.feature_names
         self.remote = source.remote
         self.release()
 
@@ -75,7 +74,7 @@ class Cached(Source):
         first = bisect_right(self._spans, along.start, key=lambda span: span.stop)
         last = bisect_right(self._spans, along.stop - 1, key=lambda span: span.stop)
         blocks = self._blocks[first : last + 1]
-        if len({block.device for block in blocks}) != 1:  # They have yet to arrive, or are on several cards.
+        if len({block.device_id for block in blocks}) != 1:  # They have yet to arrive, or are on several cards.
             return self._feeder.read(rows, columns)
         pieces = []
         for span, block in zip(self._spans[first:], blocks, strict=False):

@@ -1,16 +1,18 @@
-"""SciPy's and CuPy's sparse matrices."""
+"""Sparse matrices: SciPy's and CuPy's in memory, and CSR on disk."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 
-from gpupca._types import Array, check_real, is_integer, is_long, is_sparse
+from gpupca._types import Array, DType, HostArray, check_real, is_integer, is_long, is_sparse
 from gpupca.backends.sparse import compressed
 from gpupca.sources.base import COLUMNS, ROWS, Source
 from gpupca.sources.dense import check_matrix
 from gpupca.sources.integers import EXACT, check_digits
+
+RUN = 2**17  # non-zeros that are read from disk at a time, where only some columns are wanted
 
 
 def dense(block: Array) -> Array:
@@ -36,77 +38,119 @@ def summed(block: Array) -> Array:
     return block
 
 
-def _like(matrix: Array, values: Array, indices: Array, pointers: Array, shape: tuple[int, int]) -> Array:
-    """A matrix of the same kind, from some or all of its rows or columns."""
+def _like(matrix: Array, values: Array, indices: Array, indptr: Array, shape: tuple[int, int]) -> Array:
+    """A matrix of the same class, from some or all of its rows or columns."""
     if isinstance(values, np.ndarray):
-        return compressed(type(matrix), values, indices, pointers, shape)
+        return compressed(type(matrix), values, indices, indptr, shape)
     if not matrix.has_canonical_format:  # CuPy's products would sort the shared arrays in place.
-        return type(matrix)((values, indices, pointers), shape=shape, copy=True)
-    part = compressed(type(matrix), values, indices, pointers, shape)
+        return type(matrix)((values, indices, indptr), shape=shape, copy=True)
+    part = compressed(type(matrix), values, indices, indptr, shape)
     part.has_canonical_format = True
     return part
 
 
-def _at_home(matrix: Any, device: int | None) -> Any:
-    """Slicing or converting a CuPy matrix runs kernels, which need its own card to be current."""
-    return nullcontext() if device is None else matrix.data.device
-
-
-def _check_digits(matrix: Any) -> None:
-    """Sparse arithmetic is in floats."""
-    if max(int(matrix.data.max(initial=0)), -int(matrix.data.min(initial=0))) > EXACT:
-        entries = matrix.tocoo()
-        for column in np.unique(entries.col[abs(entries.data) > EXACT]):
-            check_digits(matrix[:, [column]].toarray(), str(column))
-
-
 class SparseSource(Source):
-    def __init__(self, matrix: Any, device: int | None = None) -> None:
+    """A matrix in memory, as CSR or CSC."""
+
+    def __init__(self, matrix: Array, device_id: int | None = None) -> None:
         self.shape = check_matrix(tuple(matrix.shape))
         self.dtype = np.dtype(matrix.dtype)
         check_real(self.dtype)
-        if matrix.format not in ("csr", "csc"):
-            with _at_home(matrix, device):
-                matrix = (matrix if device is None else matrix.copy()).tocsr()
-        if is_long(self.dtype):
-            _check_digits(matrix)
-        self.matrix, self.device, self.nonzeros = matrix, device, int(matrix.nnz)
-        with _at_home(matrix, device):
-            self.canonical = device is None or bool(matrix.has_canonical_format)
+        self.matrix = matrix
+        self.device_id = device_id
+        with self._own_device():
+            if matrix.format not in ("csr", "csc"):
+                self.matrix = matrix = (matrix if device_id is None else matrix.copy()).tocsr()
+            self.canonical = device_id is None or bool(matrix.has_canonical_format)
+        if is_long(self.dtype):  # Sparse arithmetic is in floats.
+            self._check_digits()
+        self.nonzeros = int(matrix.nnz)
         self._axis = ROWS if matrix.format == "csr" else COLUMNS
         self.chunk_shape = (1, self.shape[1]) if self._axis == ROWS else (max(self.shape[0], 1), 1)
         self.conversion_bytes = self.nonzeros * (self.dtype.itemsize + matrix.indices.itemsize) + 8 * sum(self.shape)
 
+    def _own_device(self) -> AbstractContextManager[object]:
+        """Slicing or converting a CuPy matrix runs kernels, which need its own GPU to be current."""
+        return nullcontext() if self.device_id is None else self.matrix.data.device
+
+    def _check_digits(self) -> None:
+        values = self.matrix.data
+        if max(int(values.max(initial=0)), -int(values.min(initial=0))) > EXACT:
+            entries = self.matrix.tocoo()
+            for column in np.unique(entries.col[abs(entries.data) > EXACT]):
+                check_digits(self.matrix[:, [column]].toarray(), str(column))
+
     def reorient(self, axis: int) -> Source:
         if axis == self._axis:
             return self
-        with _at_home(self.matrix, self.device):
-            turned = SparseSource(self.matrix.tocsr() if axis == ROWS else self.matrix.tocsc(), self.device)
-        turned.feature_names = self.feature_names
-        return turned
+        with self._own_device():
+            converted = SparseSource(self.matrix.tocsr() if axis == ROWS else self.matrix.tocsc(), self.device_id)
+        converted.feature_names = self.feature_names
+        return converted
 
     def read(self, rows: slice, columns: slice) -> Array:
-        with _at_home(self.matrix, self.device):
+        with self._own_device():
             block = self._read(rows, columns)
             # Duplicates add up in the stored dtype, as in toarray(). In a small integer, that differs from their sum.
             return summed(block) if is_integer(self.dtype) and self.dtype.itemsize < 4 else block
 
-    def indptr(self, axis: int) -> Array | None:
-        return self._host_pointers if axis == self._axis else None
+    def indptr(self, axis: int) -> HostArray | None:
+        return self._host_indptr if axis == self._axis else None
 
     @cached_property
-    def _host_pointers(self) -> Array:
-        """So that the host need not wait for the card to find a block."""
-        with _at_home(self.matrix, self.device):
-            return self.matrix.indptr if self.device is None else self.matrix.indptr.get()
+    def _host_indptr(self) -> HostArray:
+        """So that the host need not wait for the GPU to find a block."""
+        with self._own_device():
+            return self.matrix.indptr if self.device_id is None else self.matrix.indptr.get()
 
     def _read(self, rows: slice, columns: slice) -> Array:
-        matrix, shape = self.matrix, (rows.stop - rows.start, columns.stop - columns.start)
-        major, minor = (rows, columns) if self._axis == ROWS else (columns, rows)
-        if minor.stop - minor.start < self.shape[1 - self._axis]:
+        matrix = self.matrix
+        shape = (rows.stop - rows.start, columns.stop - columns.start)
+        if shape[1 - self._axis] < self.shape[1 - self._axis]:
             return matrix[rows, columns]
-        if shape == self.shape and self.device is not None and self.canonical:
+        if shape == self.shape and self.device_id is not None and self.canonical:
             return matrix
-        start, stop = map(int, self._host_pointers[[major.start, major.stop]])
-        pointers = matrix.indptr[major.start : major.stop + 1] - start
-        return _like(matrix, matrix.data[start:stop], matrix.indices[start:stop], pointers, shape)
+        major = rows if self._axis == ROWS else columns
+        start, stop = map(int, self._host_indptr[[major.start, major.stop]])
+        indptr = matrix.indptr[major.start : major.stop + 1] - start
+        return _like(matrix, matrix.data[start:stop], matrix.indices[start:stop], indptr, shape)
+
+
+class StoredCsr(Source):
+    """CSR on disk. `values` and `indices` are anything that gives a vector when it is sliced."""
+
+    on_disk = True
+
+    def __init__(self, values: Array, indices: Array, indptr: HostArray, n_columns: int, dtype: DType) -> None:
+        self._values = values
+        self._indices = indices
+        self._indptr = indptr
+        self.shape = (len(indptr) - 1, n_columns)
+        self.dtype = dtype
+        self.nonzeros = int(indptr[-1])
+        self.chunk_shape = (1, n_columns)
+
+    def indptr(self, axis: int) -> HostArray | None:
+        return self._indptr if axis == ROWS else None
+
+    def read(self, rows: slice, columns: slice) -> Array:
+        from scipy.sparse import vstack
+
+        runs = [rows] if columns.stop - columns.start == self.shape[1] else self._runs(rows)
+        pieces = [SparseSource(self._load(run)).read(slice(0, run.stop - run.start), columns) for run in runs]
+        return pieces[0] if len(pieces) == 1 else vstack(pieces, format="csr")
+
+    def _runs(self, rows: slice) -> list[slice]:
+        indptr = self._indptr[rows.start : rows.stop + 1]
+        cuts = np.searchsorted(indptr[:-1], np.arange(indptr[0] + RUN, indptr[-1], RUN)) + rows.start
+        edges = sorted({rows.start, *cuts.tolist(), rows.stop})
+        return [slice(*ends) for ends in pairwise(edges)] or [rows]
+
+    def _load(self, rows: slice) -> Array:
+        from scipy.sparse import csr_array
+
+        indptr = self._indptr[rows.start : rows.stop + 1]
+        entries = slice(int(indptr[0]), int(indptr[-1]))
+        values = self._values[entries].astype(self.dtype, copy=False)
+        indptr = (indptr - indptr[0]).astype(np.int32 if len(values) < 2**31 else np.int64)
+        return csr_array((values, self._indices[entries], indptr), (len(indptr) - 1, self.shape[1]))

@@ -197,7 +197,7 @@ class _Opener:
 
     def ask(self, question: Callable[[Source], T], chunk: Any) -> T:
         source = self.open(chunk)
-        with devices.backend_of(source.device).active():
+        with devices.backend_of(source.device_id).active():
             return question(source)
 
     def alike(self, block: Array) -> Array:
@@ -254,13 +254,13 @@ class _Pieces:
 
 def _fold_band(band: _Band, job: bytes, chunk: Any) -> Any:
     (work, merge), source = dask_graphs.unpack(job, band.per_row), band.opener.open(chunk)
-    with task_backend(band.device, source.device) as backend:
+    with task_backend(band.device, source.device_id) as backend:
         return moved(backend.fold(band.blocks(source), work, merge), backend.to_host)
 
 
 def _map_band(band: _Band, job: bytes, chunk: Any) -> _Pieces:
     pieces, source = _Pieces(), band.opener.open(chunk)
-    with task_backend(band.device, source.device) as backend:
+    with task_backend(band.device, source.device_id) as backend:
         backend.map(band.blocks(source), dask_graphs.unpack(job, band.per_row), pieces)
     return pieces
 
@@ -272,7 +272,7 @@ def _merge(merge: bytes, results: list[T]) -> T:
 
 def _describe(chunk: Source) -> tuple[int | None, float | None]:
     """Its card, and how full it is if it is sparse."""
-    return chunk.device, None if chunk.nonzeros is None else chunk.nonzeros / math.prod(chunk.shape)
+    return chunk.device_id, None if chunk.nonzeros is None else chunk.nonzeros / math.prod(chunk.shape)
 
 
 def _sample(count: int, chunk: Source) -> list[Array]:

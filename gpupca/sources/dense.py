@@ -31,8 +31,9 @@ def contiguous_grain(shape: tuple[int, int], by_rows: bool, run: int) -> tuple[i
 
 
 class ArraySource(Source):
-    def __init__(self, array: Any, device: int | None = None) -> None:
-        self.array, self.device = array, device
+    def __init__(self, array: Any, device_id: int | None = None) -> None:
+        self.array = array
+        self.device_id = device_id
         self.shape = check_matrix(tuple(array.shape))
         self.dtype = np.dtype(array.dtype)
         check_real(self.dtype)

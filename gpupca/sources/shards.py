@@ -45,14 +45,14 @@ class Shards(Source):
                     f"Shard {index} has {part.shape[1]} columns, but shard 0 has {first.shape[1]}. "
                     "Give shards that hold the same features."
                 )
-            if part.device != first.device:
+            if part.device_id != first.device_id:
                 raise ValueError(f"Shard {index} is not on the same device as shard 0. Move them to one device.")
         self.parts = [part for part in parts if part.shape[0]] or [first]
         self._starts = [0, *accumulate(part.shape[0] for part in self.parts)]
         self.shape = (self._starts[-1], first.shape[1])
         self.dtype = np.result_type(*{part.dtype for part in self.parts})
-        self.feature_names, self.device = first.feature_names, first.device
-        joins = self.device is None and len(self.parts) > 1 and any(part.nonzeros is None for part in self.parts)
+        self.feature_names, self.device_id = first.feature_names, first.device_id
+        joins = self.device_id is None and len(self.parts) > 1 and any(part.nonzeros is None for part in self.parts)
         self.on_disk = joins or any(part.on_disk for part in parts)  # To join dense blocks takes a copy too.
         self.chunk_shape = (max(part.chunk_shape[0] for part in parts), max(part.chunk_shape[1] for part in parts))
         if all(part.nonzeros is not None for part in self.parts):

@@ -1,19 +1,21 @@
 """Chunks of a stream kept in a temporary file, so that they can be read again."""
 
+import os
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 
-from gpupca._types import Array, is_sparse
+from gpupca._types import Array, HostArray, is_sparse
 from gpupca.sources.base import ROWS, Source
+from gpupca.sources.csr import StoredCsr
 from gpupca.sources.dense import ArraySource
 from gpupca.sources.npy import BytesSource
-from gpupca.sources.stored_csr import StoredCsr
 
 
 class Spool:
@@ -37,15 +39,17 @@ class Spool:
         if not is_sparse(chunk):
             return self._append(chunk)
         chunk = chunk.tocsr()
-        return _SparseChunk(chunk, self._append(chunk.data[None]), self._append(chunk.indices[None]))
+        values = _Vector(self._append(chunk.data[None]))
+        indices = _Vector(self._append(chunk.indices[None]))
+        return StoredCsr(values, indices, chunk.indptr, chunk.shape[1], chunk.dtype)
 
-    def _append(self, chunk: Array) -> Source:
-        data = chunk.ravel().view(np.uint8)
+    def _append(self, chunk: HostArray) -> Source:
+        unwritten = chunk.ravel().view(np.uint8)
         with self.open() as file:
-            offset, written = file.seek(0, 2), 0
+            offset = file.seek(0, os.SEEK_END)
             try:
-                while written < len(data):
-                    written += file.write(data[written:].data)
+                while len(unwritten):
+                    unwritten = unwritten[file.write(unwritten.data) :]
             except OSError as error:
                 file.truncate(offset)
                 raise OSError(
@@ -53,31 +57,24 @@ class Spool:
                     f"Cannot spool the stream to {tempfile.gettempdir()}: {error.strerror}. "
                     "Point TMPDIR at a larger disk, or allow more memory.",
                 ) from error
-        return _DenseChunk(self, chunk, offset)
+        return _Chunk(self, chunk, offset)
 
 
-class _DenseChunk(BytesSource):
-    def __init__(self, spool: Spool, chunk: Array, offset: int) -> None:
+class _Chunk(BytesSource):
+    def __init__(self, spool: Spool, chunk: HostArray, offset: int) -> None:
         super().__init__("The temporary file", chunk.shape, chunk.dtype, offset)
         self._spool = spool
 
-    def open(self) -> Any:
+    def open(self) -> AbstractContextManager[IO[bytes]]:
         return self._spool.open()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArraySource, (self.block(ROWS, slice(0, self.shape[0])),)
 
 
-class _SparseChunk(StoredCsr):
-    def __init__(self, chunk: Array, values: Source, indices: Source) -> None:
-        self._kind, self._pointers, self._parts = type(chunk), chunk.indptr, (values, indices)
-        self.shape, self.dtype, self.nonzeros, self.chunk_shape = (
-            chunk.shape,
-            chunk.dtype,
-            chunk.nnz,
-            (1, chunk.shape[1]),
-        )
+@dataclass
+class _Vector:
+    row: Source  # of shape (1, length)
 
-    def _matrix(self, stored: slice, pointers: Array) -> Array:
-        values, indices = (part.read(slice(0, 1), stored)[0] for part in self._parts)
-        return self._kind((values, indices, pointers), shape=(len(pointers) - 1, self.shape[1]))
+    def __getitem__(self, span: slice) -> HostArray:
+        return self.row.read(slice(0, 1), span)[0]

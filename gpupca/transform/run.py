@@ -67,7 +67,7 @@ def _apply(
     if (out := tensors.empty_tensor(data, (matrix.shape[0], width), output_dtype(model, matrix.dtype))) is not None:
         _store(kind, model, matrix, options, out)
         return out
-    job, home = TransformJob(kind, model, matrix, options), devices.backend_of(matrix.device)
+    job, home = TransformJob(kind, model, matrix, options), devices.backend_of(matrix.device_id)
     maker = home if job.backend is home else CPU
     with maker.active():
         results = maker.xp.empty((matrix.shape[0], width), output_dtype(model, matrix.dtype))

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 
 from gpupca.io import holding, parquet, scan, scanning
 from gpupca.io import matrices as views
-from gpupca.sources import stored_csr
+from gpupca.sources import csr
 from gpupca.sources.base import Source
 from gpupca.sources.csr import dense
 from tests.formats.reading import labels, read, values
@@ -30,7 +30,7 @@ GENES, CELLS = [f"g{j}" for j in range(12)], [f"c{i}" for i in range(30)]
 def folder(request, tmp_path, monkeypatch):
     if request.param != "small":
         monkeypatch.setattr(holding, "HELD_BYTES", 0)
-        monkeypatch.setattr(stored_csr, "RUN", 20)
+        monkeypatch.setattr(csr, "RUN", 20)
         for module in (parquet, scanning, views):
             monkeypatch.setattr(module, "CHUNK_CELLS", 50)
         monkeypatch.setattr(parquet, "OPEN_BYTES", 1000)
