@@ -1,7 +1,42 @@
-"""The failures that are not plain bad input, which raises ValueError."""
+"""The package's errors, and messages that name a setting. Plain bad input raises ValueError."""
 
 import importlib
+import math
 from types import ModuleType
+from typing import NamedTuple, Self
+
+
+class Hint(NamedTuple):
+    """A setting that a message names. Python shows `skip=7`, and the command line `--skip 7`."""
+
+    keyword: str
+    value: object = None  # None names the setting alone
+    in_python: str = ""  # other words for Python, where `keyword=value` does not fit the sentence
+
+    def __str__(self) -> str:
+        if self.in_python:
+            return self.in_python
+        if isinstance(self.value, str):
+            return f'{self.keyword}="{self.value}"'
+        return f"{self.keyword}={'' if self.value is None else self.value}"
+
+
+class Message(str):
+    """Text for any error or warning, in Python's words. It keeps its parts, so that hints can be shown as flags."""
+
+    parts: tuple[str | Hint, ...]
+
+    def __new__(cls, *parts: str | Hint) -> Self:
+        message = super().__new__(cls, "".join(map(str, parts)))
+        message.parts = tuple(each for part in parts for each in (part.parts if isinstance(part, Message) else [part]))
+        return message
+
+    def __str__(self) -> str:
+        return self  # so that str(error) keeps the parts
+
+
+_FILL = Hint("missing", "mean")
+_DROP = Hint("missing", "drop")
 
 
 class PrecisionError(ArithmeticError):
@@ -27,12 +62,14 @@ class BadValue(ValueError):
 
     def __init__(self, value: float, row: int, column: int) -> None:
         super().__init__(value, row, column)
-        self.value, self.row, self.column = value, row, column
+        self.value = value
+        self.row = row
+        self.column = column
 
     def __str__(self) -> str:
         place = f"at row {self.row}, column {self.column} (counting from 0)"
-        if self.value != self.value:
-            return f'Input contains NaN {place}. Fill it, or fit with missing="mean" or missing="drop".'
+        if math.isnan(self.value):
+            return Message(f"Input contains NaN {place}. Fill it, or fit with ", _FILL, " or ", _DROP, ".")
         return f"Input contains infinity {place}. Correct the value or remove the row."
 
 
@@ -41,7 +78,7 @@ class BudgetError(MemoryError):
 
 
 class SlowConvergence(PrecisionError):
-    """The iteration ran out of passes or of room, which finer arithmetic would not mend."""
+    """The iteration ran out of passes or of room, which finer arithmetic would not fix."""
 
 
 class TooManyComponents(SlowConvergence):

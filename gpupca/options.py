@@ -11,7 +11,7 @@ import numpy as np
 from gpupca._types import DType, HostArray, Missing, SolverName, Whiten, default_tol, fits_float32
 from gpupca.backends.cpu import CPU
 from gpupca.backends.protocol import Backend
-from gpupca.errors import BudgetError
+from gpupca.errors import BudgetError, Hint, Message
 from gpupca.inputs.arrays import host_floats
 from gpupca.model.conventions import n_components_for_ratio
 from gpupca.model.output import ALWAYS_ROOM, require_room
@@ -127,13 +127,19 @@ class Options:
         asked = self.n_components
         if asked == "mle" and n < d:
             raise ValueError(
-                "n_components='mle' is only supported if n_samples >= n_features. Give a count or a fraction."
+                Message(
+                    Hint("n_components", "mle", "n_components='mle'"),
+                    " is only supported if n_samples >= n_features. Give a count or a fraction.",
+                )
             )
         k = None if self.variance_ratio else min(n, d) if asked is None or asked == "mle" else int(asked)
         if k is not None and k > min(n, d):
             raise ValueError(
-                f"n_components={asked} must be between 1 and min(n_samples, n_features)={min(n, d)}: the input has "
-                f"n_samples={n} and n_features={d}. Ask for {min(n, d)} or fewer."
+                Message(
+                    Hint("n_components", asked),
+                    f" must be between 1 and min(n_samples, n_features)={min(n, d)}: the input has "
+                    f"n_samples={n} and n_features={d}. Ask for {min(n, d)} or fewer.",
+                )
             )
         if 8 * (k or 1) * d > ALWAYS_ROOM:
             require_room((k or 1, d), 4 if fits_float32(dtype) else 8, "Ask for fewer components.")
@@ -149,8 +155,12 @@ class Options:
             )
         rows = "complete sample(s)" if self.missing == "drop" else "sample(s)"
         return ValueError(
-            f"The input has {n} {rows} (n_samples={n}), but a variance needs at least 2. "
-            "Samples are rows: add some, or transpose the input."
+            Message(
+                f"The input has {n} {rows} (n_samples={n}), but a variance needs at least 2. "
+                "Samples are rows: add some, or ",
+                Hint("transpose", True, "transpose the input"),
+                ".",
+            )
         )
 
     def budget(self, backend: Backend = CPU, needed: float = math.inf) -> float:
@@ -164,13 +174,12 @@ class Options:
     def over_budget(self, needed: float, budget: float, other_way: str = "") -> BudgetError:
         if self.memory:
             needed /= self.memory_fraction
-        limit = (
-            f"memory={format_bytes(self.memory)} is allowed" if self.memory else f"{format_bytes(budget)} can be spared"
-        )
-        return BudgetError(
-            f"This job needs {format_bytes(needed)} of working memory, but only {limit}. "
-            f'Allow more with memory="{format_bytes(needed)}" (--memory on the command line){other_way}.'
-        )
+        limit = f"{format_bytes(budget)} can be spared"
+        if self.memory:
+            allowed = format_bytes(self.memory)
+            limit = Message(Hint("memory", allowed, f"memory={allowed}"), " is allowed")
+        hint = Message(". Allow more with ", Hint("memory", format_bytes(needed)), other_way, ".")
+        return BudgetError(Message(f"This job needs {format_bytes(needed)} of working memory, but only ", limit, hint))
 
 
 def _is_n_components(k: Any) -> bool:
@@ -187,7 +196,7 @@ def _within(value: Any, low: float, high: float) -> bool:
 
 def _require(holds: bool, name: str, value: Any, wanted: str) -> None:
     if not holds:
-        raise ValueError(f"{name} must be {wanted}, not {value!r}.")
+        raise ValueError(Message(Hint(name, in_python=name), f" must be {wanted}, not {value!r}."))
 
 
 def _divisors(scale: Any) -> HostArray:

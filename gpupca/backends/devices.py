@@ -15,7 +15,7 @@ from gpupca.backends import cuda
 from gpupca.backends.cpu import CPU
 from gpupca.backends.multi_gpu import MultiGpuBackend
 from gpupca.backends.protocol import Backend
-from gpupca.errors import DeviceError
+from gpupca.errors import DeviceError, Hint, Message
 
 JobKind = Literal["fit", "transform", "batch-fit", "batch-transform"]  # Each needs kernels of its own.
 
@@ -50,8 +50,9 @@ def choose(device: str, device_id: int | None, repays_gpu: bool) -> Backend:
     if name == "cpu" or (name == "auto" and device_id is None and not repays_gpu):
         return CPU
     if not isinstance(name, str) or not _DEVICE.fullmatch(name):
-        setting = "GPUPCA_DEVICE" if device == "auto" else "device"
-        raise ValueError(f'{setting} must be "auto", "cpu", "cuda", "cuda:all" or GPUs like "cuda:1", not {name!r}.')
+        setting = "GPUPCA_DEVICE" if device == "auto" else Hint("device", in_python="device")
+        choices = '"auto", "cpu", "cuda", "cuda:all" or GPUs like "cuda:1"'
+        raise ValueError(Message(setting, f" must be {choices}, not {name!r}."))
     try:
         return _open_listed(name.removeprefix("cuda:"), device_id) if ":" in name else _open(device_id)
     except DeviceError as error:
@@ -65,7 +66,8 @@ def choose(device: str, device_id: int | None, repays_gpu: bool) -> Backend:
 @cache
 def warn_of_fallback(reason: str) -> None:
     """Once for each reason."""
-    warnings.warn(f'gpupca is using the CPU, not the GPU. {reason} device="cpu" skips the GPU.', stacklevel=2)
+    message = Message(f"gpupca is using the CPU, not the GPU. {reason} ", Hint("device", "cpu"), " skips the GPU.")
+    warnings.warn(message, stacklevel=2)
 
 
 def _open(device_id: int | None) -> Backend:

@@ -1,7 +1,6 @@
 """The command line. Results go to standard output; progress, notes and errors to standard error."""
 
 import errno
-import re
 import signal
 import sys
 import threading
@@ -13,20 +12,11 @@ from gpupca import __version__
 from gpupca.cli.applying import inverse, monitor, transform
 from gpupca.cli.exporting import export
 from gpupca.cli.fitting import demo, fit
+from gpupca.cli.flags import with_flags
 from gpupca.cli.showing import devices, info
 from gpupca.errors import DeviceError, PrecisionError
 
 _MISTAKES = (ValueError, OSError, MemoryError, ModuleNotFoundError, DeviceError, PrecisionError)
-# The engine's messages name Python's keywords.
-_FLAGS = {
-    "n_components=": "-k ",
-    "memory must": "--memory must",
-    "device must": "--device must",
-    'svd_solver="auto"': "--solver auto",
-    "tol must": "--tol must",
-    "a larger tol": "a larger --tol",
-    "or transpose the input": "or say --transpose",
-}
 
 
 class Commands(click.Group):
@@ -35,24 +25,18 @@ class Commands(click.Group):
             # Unwind when a job scheduler ends the run, so that no draft or spool is left behind.
             before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             context.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
-        arguments = list(context.args)
         try:
             return super().invoke(context)
         except _MISTAKES as error:
             if isinstance(error, OSError) and error.errno == errno.EPIPE:
                 raise  # Click ends quietly when the reader of a pipe has gone.
-            raise click.ClickException(_in_words(error, arguments)) from error
+            raise click.ClickException(_in_words(error)) from error
 
 
-def _in_words(error: BaseException, arguments: list[str]) -> str:
+def _in_words(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else error.strerror
-    message = str(error) or f"{type(error).__name__}."
-    # The user's own words stay: arguments, quoted names, and the paths that a folder or pattern stands for.
-    typed = [re.escape(argument) for argument in arguments if any(keyword in argument for keyword in _FLAGS)]
-    theirs = [*typed, r"(?<!\S)'[^']*'", r"\S*[/\\]\S*", r"\S+\.[a-zA-Z]\S*"]
-    pattern = "|".join([*theirs, *(rf"(?<!\S){re.escape(keyword)}" for keyword in _FLAGS)])
-    return re.sub(pattern, lambda found: _FLAGS.get(found[0], found[0]), message)
+    return with_flags(str(error)) or f"{type(error).__name__}."
 
 
 @click.group(

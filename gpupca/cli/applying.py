@@ -22,6 +22,7 @@ from gpupca.cli.steps import (
     write_rows,
     write_scores,
 )
+from gpupca.errors import Message
 from gpupca.io import Scan, scan
 from gpupca.io.errors import listed
 from gpupca.io.writers import output_format
@@ -178,5 +179,5 @@ def _gaussian_limits(model: Model, level: float) -> ControlLimits:
     with warnings.catch_warnings(record=True, action="always") as caught:
         limits = control_limits(model, level)
     for warning in caught:
-        note(f"Warning: {warning.message}")
+        note(Message("Warning: ", str(warning.message)))
     return limits

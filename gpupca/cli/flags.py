@@ -9,6 +9,8 @@ from typing import Any
 import click
 from threadpoolctl import threadpool_limits
 
+from gpupca.errors import Hint, Message
+
 Command = Callable[..., Any]
 Keywords = dict[str, Any]
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -18,6 +20,23 @@ model = click.argument("model_file", metavar="MODEL", type=FILE)
 output = click.option("-o", "--output", type=FILE, required=True, help="A .csv, .tsv, .csv.gz, .parquet or .npy file.")
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster; 'local' starts one here.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the text.")
+
+
+def with_flags(text: str) -> str:
+    """A message with each hint as a flag. Its other words, such as the names of files, stay as they are."""
+    parts = text.parts if isinstance(text, Message) else [text]
+    return "".join(_flag(part) if isinstance(part, Hint) else part for part in parts)
+
+
+def _flag(hint: Hint) -> str:
+    name = hint.keyword.replace("_", "-")
+    flag = {"n_components": "-k", "svd_solver": "--solver"}.get(hint.keyword, f"--{name}")
+    if hint.value is None or hint.value is True:
+        return flag
+    if hint.value is False:
+        return f"--no-{name}"
+    values = hint.value if isinstance(hint.value, list) else [hint.value]
+    return f"{flag} {','.join(map(str, values))}"
 
 
 def group(name: str, options: dict[str, Keywords]) -> Callable[[Command], Command]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from gpupca._types import Array
-from gpupca.cli.flags import Keywords
+from gpupca.cli.flags import Keywords, with_flags
 from gpupca.errors import BadValue, require
 from gpupca.io import Scan, scan, write
 from gpupca.io.errors import LeftOutWarning
@@ -21,7 +21,7 @@ from gpupca.transform.run import iter_transform
 
 
 def note(text: str) -> None:
-    click.echo(text, err=True)
+    click.echo(with_flags(text), err=True)
 
 
 def open_data(data: Sequence[str], reading: Keywords) -> Scan:

@@ -9,7 +9,7 @@ from gpupca._types import F32, fits_float32, is_integer
 from gpupca.backends import devices
 from gpupca.backends.cpu import CPU
 from gpupca.backends.protocol import FLOAT32, FLOAT64, Backend, Precision
-from gpupca.errors import BudgetError
+from gpupca.errors import BudgetError, Hint, Message
 from gpupca.model.conventions import needs_spectrum
 from gpupca.options import Options, Problem, format_bytes
 from gpupca.solvers import covariance, krylov, qr
@@ -117,9 +117,10 @@ def _best_route(workload: Workload, backend: Backend, options: Options, memory: 
 def _over_budget(workload: Workload, backend: Backend, options: Options, memory: float) -> BudgetError:
     needed = min(route.bytes for route in _allowed_routes(workload, backend, options, 0))
     if needed == math.inf:
-        return BudgetError(f'The matrix is too large for svd_solver="{options.solver}". Use "auto".')
-    other_way = ", or ask for fewer components" if options.solver == "auto" else ', or use svd_solver="auto"'
-    return options.over_budget(needed, memory, other_way)
+        return BudgetError(Message("The matrix is too large for ", Hint("svd_solver", options.solver), '. Use "auto".'))
+    if options.solver == "auto":
+        return options.over_budget(needed, memory, ", or ask for fewer components")
+    return options.over_budget(needed, memory, Message(", or use ", Hint("svd_solver", "auto")))
 
 
 def _attempts(

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpupca._types import HostArray
 from gpupca.backends import cuda, devices
-from gpupca.errors import BudgetError, PrecisionError, SlowConvergence, TooManyComponents
+from gpupca.errors import BudgetError, Hint, Message, PrecisionError, SlowConvergence, TooManyComponents
 from gpupca.fit import small
 from gpupca.fit.accuracy import check_accuracy, make_model
 from gpupca.fit.plan import Plan, make_plan
@@ -104,7 +104,8 @@ def run_plan(
             return make_model(components, moments, problem, options, source.feature_names, report)
         spectrum = None  # Its vectors would take room from the next attempt.
         krylov_passes += is_krylov * (reader.n_passes - n_passes)
-    raise escalation.failure("Allow more memory, ask for fewer components, or give a larger tol.")
+    tol = Hint("tol", in_python="tol")
+    raise escalation.failure(Message("Allow more memory, ask for fewer components, or give a larger ", tol, "."))
 
 
 def reader_for(plan: Plan, route: Route, source: Source, progress: Progress | None, n_passes: int = 0) -> BlockReader:
@@ -151,7 +152,7 @@ class Escalation:
     def failure(self, hint: str) -> PrecisionError:
         if issubclass(self._kind, TooManyComponents):
             return TooManyComponents(self._reason)
-        return PrecisionError(f"The accuracy promise cannot be kept: {self._reason}. {hint}")
+        return PrecisionError(Message("The accuracy promise cannot be kept: ", self._reason, ". ", hint))
 
 
 class Retries:
@@ -190,5 +191,5 @@ class Retries:
             self._has_moved = True
             return True
         if used_gpu and isinstance(error, BudgetError) and not self._given.memory:
-            raise BudgetError(f"{error} If the GPU is busy, {cuda.BUSY}") from None
+            raise BudgetError(Message(str(error), f" If the GPU is busy, {cuda.BUSY}")) from None
         return False

@@ -11,9 +11,16 @@ from functools import cached_property
 
 import numpy as np
 
+from gpupca.errors import Hint, Message
 from gpupca.io.errors import ReadError, listed
 from gpupca.io.matrices import Matrix, Positions
 from gpupca.io.table import Labels, ReadOptions, Table, tidy
+
+_COLUMNS = Hint("columns")
+_DROP = Hint("drop")
+_CHOOSE_COLUMNS = Message(
+    " Choose them with ", _COLUMNS, " or ", _DROP, ", or say ", Hint("header", True), " if it has names."
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,8 @@ class Selection:
             if self.width != len(wanted):
                 raise ReadError(
                     f"{table.path} has {self.width:,} unnamed columns of numbers, but {len(wanted):,} "
-                    "features are needed. Choose them with --columns or --drop, or say --header if it has names."
+                    "features are needed.",
+                    _CHOOSE_COLUMNS,
                 )
             return self.features
         if self.names == wanted or self.names == (wanted := [tidy(name) for name in wanted]):
@@ -83,7 +91,7 @@ def select(table: Table, request: ReadOptions) -> Selection:
     if left_out:
         features = features[~np.isin(features, list(left_out))]
     if not len(features):
-        raise ReadError(f"No column of numbers is left in {table.path}. Check --columns and --drop.")
+        raise ReadError(f"No column of numbers is left in {table.path}. Check ", _COLUMNS, " and ", _DROP, ".")
     return Selection(table, features, sorted((labels | named) - dropped))
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import IO
 
 from gpupca._types import DType
+from gpupca.errors import Hint, Message
 
 Shape = tuple[int, ...]
 LONGEST_LINE, LONGEST_CELL = 2**26, 2**24  # characters
@@ -15,10 +16,10 @@ LONGEST_LINE, LONGEST_CELL = 2**26, 2**24  # characters
 class ReadError(ValueError):
     """A file cannot be read as it was asked for."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-        if " --" in message:
-            self.add_note("In Python, these flags are keywords of gpupca.scan.")
+    def __init__(self, *parts: str | Hint) -> None:
+        super().__init__(message := Message(*parts))
+        if any(isinstance(part, Hint) for part in message.parts):
+            self.add_note("These are keywords of gpupca.scan, whose result any method takes as its input.")
 
 
 class LeftOutWarning(UserWarning):
@@ -79,7 +80,11 @@ def choose(path: object, shapes: Mapping[str, Shape], key: str | None) -> str:
         return candidates[0]
     problem = "holds several matrices" if key is None else f"has no matrix named {key!r}"
     offer = listed([f"{name} ({dimensions(shapes[name])})" for name in candidates], 30)
-    raise ReadError(f"{path} {problem}. Choose with --key among: {offer}.")
+    raise ReadError(f"{path} {problem}.", choose_key(offer))
+
+
+def choose_key(offer: str) -> Message:
+    return Message(" Choose with ", Hint("key"), f" among: {offer}.")
 
 
 def check_matrix(where: object, shape: Shape, dtype: DType) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.io.errors import ReadError, Shape, check_matrix, choose, listed
+from gpupca.io.errors import ReadError, Shape, check_matrix, choose, choose_key, listed
 from gpupca.io.matrices import Flattened, Transposed
 from gpupca.io.stored import check_filled, chunk_bytes, detached, loadable
 from gpupca.io.table import ROW_NAMES, ArrayTable, Span, Table, companions, decoded, in_pieces, tidy
@@ -23,8 +23,8 @@ def table(path: Path, kind: str, root: Any, key: str | None) -> Table:
     nodes = dict(_matrices(root))
     annotated = "obs" in root and "var" in root
     if annotated and key is None and "X" not in nodes:
-        others = f" Choose with --key among: {listed(list(nodes), 30)}." if nodes else ""
-        raise ReadError(f"{path} is AnnData with no matrix X.{others}")
+        others = choose_key(listed(list(nodes), 30)) if nodes else ""
+        raise ReadError(f"{path} is AnnData with no matrix X.", others)
     key = choose(path, {name: _shape(node) for name, node in nodes.items()}, key or ("X" if annotated else None))
     node, shape = nodes[key], _shape(nodes[key])
     source = dense(f"{key} in {path}", node) if _is_dataset(node) else _sparse(path, node)

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpupca._types import Array
-from gpupca.io.errors import ReadError, listed, reading
+from gpupca.errors import Hint, Message
+from gpupca.io.errors import ReadError, choose_key, listed, reading
 from gpupca.io.matrices import CHUNK_CELLS, Chunks, Matrix, Positions, chunk_cells, pick, spill
 from gpupca.io.table import LABEL_ROWS, ROW_NAMES, Labels, ReadOptions, Table, is_identifier, tidy
 from gpupca.sources.base import ROWS, Blocking
@@ -36,12 +37,12 @@ def read(path: Path, request: ReadOptions) -> Table:
 def _table(path: Path, request: ReadOptions, schema: Any, rows: int) -> Table:
     lists = [f.name for f in schema if _is_list(f.type) and _is_number(f.type.value_type)]
     if request.key is not None and request.key not in lists:
-        offer = f"Choose with --key among: {listed(lists)}." if lists else "Choose columns with --columns."
-        raise ReadError(f"{path} has no list column of numbers named {request.key!r}. {offer}")
+        offer = choose_key(listed(lists)) if lists else Message(" Choose columns with ", Hint("columns"), ".")
+        raise ReadError(f"{path} has no list column of numbers named {request.key!r}.", offer)
     if request.key is None and (not lists or set(map(str, request.columns or ())) & set(schema.names)):
         return Columns(path, schema, rows)
     if request.key is None and len(lists) > 1:
-        raise ReadError(f"{path} holds several list columns. Choose with --key among: {listed(lists)}.")
+        raise ReadError(f"{path} holds several list columns.", choose_key(listed(lists)))
     return Embeddings(path, schema, rows, request.key or lists[0])
 
 
@@ -56,7 +57,7 @@ class ParquetTable(Table):
 
     def labels(self, positions: Sequence[int]) -> Iterator[Labels]:
         if not set(positions) <= self.fields.keys():
-            raise ReadError(f"An entry of the list column in {self.path} cannot be a label. Use --drop.")
+            raise ReadError(f"An entry of the list column in {self.path} cannot be a label. Use ", Hint("drop"), ".")
         fields = dict(zip(self.label_names(positions), (self.fields[p] for p in positions), strict=True))
         for batch in self.batches(list(fields.values()), LABEL_ROWS // 4):
             yield {name: _label(batch.column(field)) for name, field in fields.items()}

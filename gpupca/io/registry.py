@@ -4,6 +4,7 @@ import importlib
 from pathlib import Path
 from typing import IO, Any
 
+from gpupca.errors import Hint
 from gpupca.io.errors import ReadError, reading
 from gpupca.io.stamps import Stamp
 from gpupca.io.table import ReadOptions, Table
@@ -47,7 +48,9 @@ def read(path: Path, request: ReadOptions) -> Table:
     if name not in ("csv", "mtx") and path.suffix.lower() in COMPRESSORS:
         raise ReadError(f"Cannot read {path} while it is compressed. Unpack it first.")
     if name != "csv" and request.skip:
-        raise ReadError(f"--skip leaves out lines of text, and {path} is not a text table. Remove the rows from it.")
+        raise ReadError(
+            Hint("skip"), f" leaves out lines of text, and {path} is not a text table. Remove the rows from it."
+        )
     reader = importlib.import_module(f"gpupca.io.{name}")
     stamp = Stamp(path)
     with stamp.checking(), reading(path, reader.KIND):

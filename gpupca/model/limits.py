@@ -9,14 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from gpupca._types import Array
+from gpupca.errors import Hint, Message
 from gpupca.model import conventions
 from gpupca.model.crossvalidation import left_out_norms
 from gpupca.model.model import Model
 from gpupca.model.ppca import q_rounding
 
 _MOST_UNEVENNESS = 0.25  # beyond which a first-order correction for weights fails
-_GIVE_ROWS = (
-    "Give normal rows that the fit has not seen (X= in control_limits, limits_from= in a chart, or --limits-from)"
+_GIVE_ROWS = Message(
+    "Give normal rows that the fit has not seen (",
+    Hint("limits_from", in_python="X= in control_limits, or limits_from= in a chart"),
+    ")",
 )
 
 
@@ -101,7 +104,9 @@ def _new_row_norms(model: Model) -> Array:
     # To first order, the lean towards the training rows goes as one over their effective number.
     unevenness = (dof / max(effective, 1e-9) - 1) * (1 - model.tail_norms[0] / norms[0])
     if unevenness > _MOST_UNEVENNESS:
-        raise ValueError(f"The weights are too uneven for a limit for Q with so many components. {_GIVE_ROWS}.")
+        raise ValueError(
+            Message("The weights are too uneven for a limit for Q with so many components. ", _GIVE_ROWS, ".")
+        )
     norms /= 1 - unevenness
     if model.center:  # The mean is an estimate too, and the variances divide by the total weight less 1.
         norms *= (1 - 1 / model.n_samples) * (1 + 1 / effective) ** 2
@@ -117,12 +122,16 @@ def _check_plain_limit(model: Model) -> None:
     need = f"With {n:,.0f} rows of {d:,} features, a limit for Q needs every eigenvalue"
     if model.effective_rows is None:
         warnings.warn(
-            f"{need}, and this model was saved in format 1, which lacks them. Its limit may flag far too many rows. "
-            f"{_GIVE_ROWS}, or fit it again.",
+            Message(
+                f"{need}, and this model was saved in format 1, which lacks them. "
+                "Its limit may flag far too many rows. ",
+                _GIVE_ROWS,
+                ", or fit it again.",
+            ),
             stacklevel=6,  # the caller of the estimator's method, or of the chart
         )
     elif model.tail_norms[0] > q_rounding(model):
-        raise ValueError(f"{need}, and the fit found only the first {model.n_components:,}. {_GIVE_ROWS}.")
+        raise ValueError(Message(f"{need}, and the fit found only the first {model.n_components:,}. ", _GIVE_ROWS, "."))
 
 
 def _quantile(norms: Array, level: float) -> float:

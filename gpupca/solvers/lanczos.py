@@ -12,7 +12,7 @@ import numpy as np
 
 from gpupca._types import Array, DType, HostArray
 from gpupca.backends.protocol import Backend
-from gpupca.errors import SlowConvergence, TooManyComponents
+from gpupca.errors import Hint, Message, SlowConvergence, TooManyComponents
 from gpupca.model.conventions import FLOOR, power_norms
 from gpupca.options import Problem
 from gpupca.solvers.base import Spectrum
@@ -139,9 +139,12 @@ def _check_ratio(ritz: Ritz, operator: Operator, problem: Problem, options: Lanc
         explained = ritz.values[:n_found].sum() / operator.trace
         suggested = max(min(_SUGGESTED_COUNT, options.capacity // 4), 1)
         raise TooManyComponents(
-            f"{100 * ratio:g}% of the variance needs about {n_needed:,} components or more, too many to find by "
-            f"iteration: the first {n_found:,} hold {explained:.1%}. "
-            f"Ask for a count, such as n_components={suggested}, or allow more memory."
+            Message(
+                f"{100 * ratio:g}% of the variance needs about {n_needed:,} components or more, too many to find by "
+                f"iteration: the first {n_found:,} hold {explained:.1%}. Ask for a count, such as ",
+                Hint("n_components", suggested),
+                ", or allow more memory.",
+            )
         )
 
 

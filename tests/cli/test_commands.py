@@ -13,7 +13,7 @@ import scipy.io
 import scipy.stats
 from numpy.testing import assert_allclose
 
-from gpupca.cli import _FLAGS, main
+from gpupca.cli import main
 from gpupca.errors import PrecisionError
 from gpupca.io import scanning
 
@@ -191,27 +191,29 @@ def test_a_mistake_is_explained_and_changes_nothing(run, frame, line, message):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
-REWORDED = {
-    "n_components=": "fit data.csv -k 9",
-    "memory must": "fit data.csv --memory lots",
-    "device must": "fit data.csv --device tpu",
-    'svd_solver="auto"': "fit data.csv --solver gram --memory 10",
-    "tol must": "fit data.csv --tol 2",
-    "a larger tol": "fit noise.npy -k 5 --solver krylov",
-    "or transpose the input": "fit data.csv --skip 3-31",
-}
-
-
-@pytest.mark.parametrize(("keyword", "flag"), _FLAGS.items())
-def test_the_engines_keywords_become_flags(run, frame, monkeypatch, keyword, flag):
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("fit data.csv -k 9", "-k 9 must"),
+        ("fit data.csv --memory lots", "--memory must"),
+        ("fit data.csv --device tpu", "--device must"),
+        ("fit data.csv --solver gram --memory 10", "--solver auto"),
+        ("fit data.csv --memory 10", "more with --memory "),
+        ("fit data.csv --tol 2", "--tol must"),
+        ("fit noise.npy -k 5 --solver krylov", "a larger --tol"),
+        ("fit data.csv --skip 3-31", "or --transpose"),
+    ],
+)
+def test_hints_are_shown_as_flags(run, frame, monkeypatch, line, words):
     def give_up(*_):
         raise PrecisionError("it did not converge")
 
-    if "noise.npy" in REWORDED[keyword]:
+    if "noise.npy" in line:
         np.save("noise.npy", np.random.default_rng(0).normal(size=(300, 200)))
         monkeypatch.setattr("gpupca.fit.run.check_accuracy", give_up)
-    message = run(REWORDED[keyword], fails=True).stderr
-    assert flag in message and keyword not in message.replace(flag, "")
+    message = run(line, fails=True).stderr
+    assert words in message
+    assert not any(keyword in message for keyword in ("n_components=", "svd_solver", "memory="))
 
 
 @pytest.mark.parametrize("command", main.commands)

@@ -163,7 +163,7 @@ def test_several_matrices_are_listed(tmp_path):
     pq.write_table(pa.table({"train": X[5:10].tolist(), "test": X[:5].tolist()}), tmp_path / "a.parquet")
     for path in tmp_path.iterdir():
         for key in (None, "tset"):
-            with pytest.raises(ValueError, match=r"--key among: (train.*test|test.*train)"):
+            with pytest.raises(ValueError, match=r"key= among: (train.*test|test.*train)"):
                 scan(path, key=key)
         assert_array_equal(read(path, key="test"), X[:5])
 

@@ -43,7 +43,7 @@ def test_refusal(name, message):
 def test_matlab_73_is_turned_back():
     path = DATA / "files/matlab/mat73_shapes_v73.mat"
     assert read(path, key="x_10_10")[0].sum() == pytest.approx(5.57187, abs=1e-5)
-    with pytest.raises(ValueError, match=r"--key among: x_10_10 \(10 x 10\), x_10_1_1_10"):
+    with pytest.raises(ValueError, match=r"key= among: x_10_10 \(10 x 10\), x_10_1_1_10"):
         scan(path)
 
 

@@ -148,17 +148,17 @@ def test_a_stray_word_is_quoted_with_its_place(save, line, word):
         ("a,b\n1.5±0.1,1\n2.5±0.2,2\n", "'1.5±0.1' is not a number"),
         (inserted(30, '",1,2,3', '",4,5,6'), "line 31: a quote opens, and takes in the numbers down to line 32"),
         (inserted(1, "", ",kg,m,s"), "two header rows"),
-        ("land,2019,2020\nA,1500,3000\nB,2500,1000\nC,1700,900\n", "--header or --no-header"),
-        ("gene,30,45,60\n" + PLAIN.partition("\n")[2], "--header or --no-header"),
+        ("land,2019,2020\nA,1500,3000\nB,2500,1000\nC,1700,900\n", "header=True or header=False"),
+        ("gene,30,45,60\n" + PLAIN.partition("\n")[2], "header=True or header=False"),
         ("a\tb\n1,200\t1\n2,300\t2\n", "may mark decimals or thousands"),
-        ("a;b\n1,5;2,5\n1.200;3,5\n4,5;1\n", "'1.200' is not a number.*--decimal"),
+        ("a;b\n1,5;2,5\n1.200;3,5\n4,5;1\n", "'1.200' is not a number.*decimal="),
         ("a,b\n" + BARE, "2 names for 3 columns"),
         ("x,7,2\n" + PLAIN.partition("\n")[2], "line 1 .* has 3 cells"),
         ("a;b;c\n1,5;2,5;1.5e+00\n3,5;1,5;2.5e+00\n", "'1.5e\\+00' is not a number"),
         ("a,b\n" + "0,1\n" * 5 + "one,2\ntwo,3\n", "line 7, column 1 .*'one'"),
         ("", "it is empty"),
         ("a,b,c\n", "no rows of numbers"),
-        (PLAIN.replace("site 3", "Zoë").encode("cp1252"), "--encoding"),
+        (PLAIN.replace("site 3", "Zoë").encode("cp1252"), "encoding="),
     ],
 )
 def test_faults_are_named(save, text, message):
@@ -194,7 +194,7 @@ def test_another_encoding(save):
     ],
 )
 def test_units_and_totals_name_the_flag_that_settles_them(save, text, line):
-    with pytest.raises(ValueError, match=f"--skip {line}"):
+    with pytest.raises(ValueError, match=f"skip={line}"):
         read(save(text))
     found = scan(save(text), skip=line)
     assert found.feature_names == ["a", "b", "c"]
@@ -203,7 +203,7 @@ def test_units_and_totals_name_the_flag_that_settles_them(save, text, line):
 
 def test_subtotals_are_named_together(save):
     path = save("\n".join([*LINES[:4], sum_of(X[:3]), *LINES[4:9], sum_of(X[3:8]), *LINES[9:]]))
-    with pytest.raises(ValueError, match="--skip 5,11,"):
+    with pytest.raises(ValueError, match=r"skip=\[5, 11\]"):
         read(path)
     assert_array_equal(read(path, skip=[5, 11]), X)
 
@@ -240,7 +240,7 @@ def test_what_only_looks_like_totals(save):
 @pytest.mark.parametrize("top", ["2019,2020,2021", "0,1,2", "9071,3310,5502"])
 def test_a_doubtful_header_of_numbers_is_asked_about(save, top):
     path = save(f"{top}\n{BARE}")
-    with pytest.raises(ValueError, match="--header or --no-header"):
+    with pytest.raises(ValueError, match="header=True or header=False"):
         scan(path)
     assert scan(path, header=True).feature_names == top.split(",")
     assert_array_equal(read(path, header=True), X)

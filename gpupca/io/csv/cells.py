@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupca._types import HostArray
+from gpupca.errors import Hint, Message
 from gpupca.io.errors import LONGEST_CELL, ReadError
 
 csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))  # The module has one limit for all its readers.
@@ -185,10 +186,9 @@ def with_decimal(dialect: Dialect, rows: Sequence[Row]) -> Dialect:
     in_doubt = mark == "," or dialect.delimiter == ";" or columns[mark] & columns[""]
     if marked[mark] and not sure[mark] and in_doubt:
         cell = marked[mark][0]
-        raise ReadError(
-            f"{dialect.path}, line {first[mark]:,}: the {mark!r} in {cell!r} may mark decimals or thousands. "
-            f"Say --decimal {mark} for decimals, or --decimal {other} to read it as {cell.replace(mark, '')}."
-        )
+        problem = f"{dialect.path}, line {first[mark]:,}: the {mark!r} in {cell!r} may mark decimals or thousands."
+        advice = Message(" Say ", Hint("decimal", mark), " for decimals, or ", Hint("decimal", other))
+        raise ReadError(problem, advice, f" to read it as {cell.replace(mark, '')}.")
     return replace(dialect, decimal=mark, thousands=any(other in cell for cell in sure[mark]))
 
 

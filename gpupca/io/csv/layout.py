@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpupca._types import HostArray
+from gpupca.errors import Hint, Message
 from gpupca.io.csv.cells import GAPS, GROUPED, SPACES, Dialect, Row
 from gpupca.io.errors import ReadError, listed
 from gpupca.io.table import ROW_NAMES, is_identifier, tidy
@@ -54,7 +55,8 @@ class Head:
         numeric = [i for i, figures in enumerate(self.figures) if figures.any()]
         if not numeric:
             what = f"it starts with {rows[0].cells[0][:60]!r}" if rows else "it is empty"
-            raise ReadError(f"{self.path} has no rows of numbers: {what}." + " Check --delimiter." * bool(rows))
+            advice = Message(" Check ", Hint("delimiter"), ".") if rows else ""
+            raise ReadError(f"{self.path} has no rows of numbers: {what}.", advice)
         # Of equally common lengths the later wins, as titles come first.
         self.length = Counter(len(rows[i].cells) for i in reversed(numeric)).most_common(1)[0][0]
         self.body = [i for i in numeric if len(rows[i].cells) == self.length]
@@ -108,6 +110,10 @@ def find_layout(
     return Layout(rows[start].line, title.line if title else 0, len(names) if names else head.width, names, text, notes)
 
 
+def _skip_if(condition: str, row: Row) -> Message:
+    return Message(f" If {condition}, say ", Hint("skip", row.line), ".")
+
+
 def _filled(cells: Sequence[str]) -> int:
     """The length of a row without its trailing separators."""
     return next((i + 1 for i in reversed(range(len(cells))) if cells[i].strip()), 0)
@@ -118,7 +124,8 @@ def _check_title(head: Head, row: Row, words: Sequence[int]) -> None:
     if len(words) == _filled(row.cells) > 1:
         raise ReadError(
             f"{head.path}, line {row.line:,} has {len(words):,} names for {head.width:,} columns. If numbers hold the "
-            f"delimiter, as in 1,5 or 1,200, save the table with tabs. If the line is a title, say --skip {row.line}."
+            f"delimiter, as in 1,5 or 1,200, save the table with tabs.",
+            _skip_if("the line is a title", row),
         )
 
 
@@ -129,8 +136,8 @@ def _check_thousands(head: Head, title: Row, start: int) -> None:
         if len(rows) > 2 and all(GROUPED["."].fullmatch(f"{cells[at]},{cells[at + 1]}") for cells in rows):
             raise ReadError(
                 f"{head.path}, line {title.line:,} has {len(title.cells):,} names for {head.width:,} columns, and "
-                f"{rows[0][at]},{rows[0][at + 1]} may be one number. If so, save the table with tabs. If the first "
-                "column has no name, say --header."
+                f"{rows[0][at]},{rows[0][at + 1]} may be one number. If so, save the table with tabs.",
+                Message(" If the first column has no name, say ", Hint("header", True), "."),
             )
 
 
@@ -150,8 +157,9 @@ def _header(head: Head, first: int, used: Floats, certain: bool) -> int | None:
         if len(upper.cells) > 1 and (upper.line + 1 == lower.line or not head.spaced):
             raise ReadError(
                 f"{head.path} has two header rows: line {upper.line} ({listed(upper.cells, 3)}) and line {lower.line} "
-                f"({listed(lower.cells, 3)}). If the second is a row of units, say --skip {lower.line}. If the first "
-                f"is a title or names groups of columns, say --skip {upper.line}."
+                f"({listed(lower.cells, 3)}).",
+                _skip_if("the second is a row of units", lower),
+                _skip_if("the first is a title or names groups of columns", upper),
             )
     if candidates:
         return candidates[-1]
@@ -198,7 +206,8 @@ def _is_numeric_header(head: Head, first: int, used: Floats) -> bool:
         row = head.rows[first]
         raise ReadError(
             f"{head.path}, line {row.line:,} ({listed(row.cells, 4)}) may be a header of numbers, such as "
-            "wavelengths or years, or it may be a sample. Say --header or --no-header."
+            "wavelengths or years, or it may be a sample.",
+            Message(" Say ", Hint("header", True), " or ", Hint("header", False), "."),
         )
     return False
 
@@ -220,7 +229,8 @@ def _names(head: Head, title: Row, start: int, text: Sequence[int]) -> list[str]
         if len(set(cells)) < len(cells) or (0 not in text and (column != column.round()).any()):
             raise ReadError(
                 f"{head.path}, line {title.line:,} has {len(names):,} names for {head.width:,} columns, and the first "
-                f"column does not look like row names. Add the missing name, or say --skip {title.line}."
+                f"column does not look like row names.",
+                Message(" Add the missing name, or say ", Hint("skip", title.line), "."),
             )
         names.insert(0, "")
     return [

@@ -16,6 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from gpupca._types import Array
+from gpupca.errors import Hint, Message
 from gpupca.io.csv import lines as text_lines
 from gpupca.io.csv import totals
 from gpupca.io.csv.cells import (
@@ -91,18 +92,17 @@ class TextTable(Table):
             try:
                 yield file
             except UnicodeError as error:
-                raise ReadError(
-                    f"{self.path} is not {self.request.encoding or 'UTF-8'} text. If it is a table, name its encoding, "
-                    "as in --encoding cp1252 or --encoding utf-16, or save it as UTF-8."
-                ) from error
+                problem = f"{self.path} is not {self.request.encoding or 'UTF-8'} text. If it is a table, "
+                examples = Message(Hint("encoding", "cp1252"), " or ", Hint("encoding", "utf-16"))
+                raise ReadError(problem, "name its encoding, as in ", examples, ", or save it as UTF-8.") from error
 
     def _dialect(self, lines: list[str]) -> Dialect:
         request = self.request
         delimiter = {"tab": "\t", "\\t": "\t", "space": SPACES}.get(request.delimiter or "", request.delimiter)
         if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
-            raise ReadError(f"Give --delimiter one character, 'tab' or 'space', not {delimiter!r}.")
+            raise ReadError("Give ", Hint("delimiter"), f" one character, 'tab' or 'space', not {delimiter!r}.")
         if request.decimal not in (None, ".", ","):
-            raise ReadError(f"Give --decimal a point or a comma, not {request.decimal!r}.")
+            raise ReadError("Give ", Hint("decimal"), f" a point or a comma, not {request.decimal!r}.")
         kept = [line for n, line in enumerate(lines, 1) if n not in request.skip]
         delimiter = delimiter or find_delimiter(self.path, kept)
         dialect = Dialect(self.path, delimiter, request.decimal or ".", request.skip, request.decimal is not None)
@@ -134,7 +134,8 @@ class TextTable(Table):
                 if len(row.cells) < self.width or any(map(str.strip, row.cells[self.width :])):
                     raise ReadError(
                         f"{self.path}, line {row.line:,} ({row.cells[0][:40]!r}) has {len(row.cells):,} cells, but the "
-                        f"table has {self.width:,}. Mend the line, or leave it out with --skip {row.line}."
+                        f"table has {self.width:,}. ",
+                        Message("Fix the line, or leave it out with ", Hint("skip", row.line), "."),
                     )
                 yield row
 
@@ -238,16 +239,20 @@ class TextTable(Table):
     def _stray(self, row: Row, position: int) -> ReadError:
         cell = row.cells[position].strip()
         column = f"column {position + 1}" + (f" ({self.names[position]})" if self.names else "")
-        advice = "Mend the cell, or write NA for a gap."
+        advice = Message()
         if mark := next((mark for mark, grouped in GROUPED.items() if grouped.fullmatch(cell)), None):
-            advice += f" If it has a separator of thousands, say --decimal {mark} to name the other mark."
+            decimal = Hint("decimal", mark)
+            advice = Message(" If it has a separator of thousands, say ", decimal, " to name the other mark.")
         elif NUMBER.fullmatch(cell):
-            advice += f" The decimal mark is taken to be {self.dialect.decimal!r}; set it with --decimal."
+            taken = f" The decimal mark is taken to be {self.dialect.decimal!r}"
+            advice = Message(taken, "; set it with ", Hint("decimal"), ".")
         elif row.line == self.start and not self.names:
-            advice += " If the line is a header, say --header."
+            advice = Message(" If the line is a header, say ", Hint("header", True), ".")
         return ReadError(
-            f"{self.path}, line {row.line:,}, {column}: {cell[:60]!r} is not a number. {advice} If the line holds "
-            f"units or notes, say --skip {row.line}. If the column is no feature, name it in --labels or --drop."
+            f"{self.path}, line {row.line:,}, {column}: {cell[:60]!r} is not a number.",
+            Message(" Fix the cell, or write NA for a missing value.", advice),
+            Message(" If the line holds units or notes, say ", Hint("skip", row.line), "."),
+            Message(" If the column is no feature, name it in ", Hint("labels"), " or ", Hint("drop"), "."),
         )
 
     def matrix(self, positions: Positions | None) -> Matrix:

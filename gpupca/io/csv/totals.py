@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpupca._types import HostArray
+from gpupca.errors import Hint, Message
 from gpupca.io.csv.cells import Row
 from gpupca.io.errors import ReadError
 
@@ -83,7 +84,6 @@ def _mostly(agreeing: Floats, among: Floats) -> Any:
 
 def _refusal(path: Path, lines: Sequence[int], reason: str) -> ReadError:
     them = "it" if len(lines) == 1 else "it and those like it"
-    return ReadError(
-        f"{path}, line {lines[0]:,} looks like a row of totals: {reason}. Leave {them} out with "
-        f"--skip {','.join(map(str, lines[:MOST_NAMED]))}, or say --keep-totals if it is a sample."
-    )
+    skip = Hint("skip", lines[0] if len(lines) == 1 else list(lines[:MOST_NAMED]))
+    advice = Message(f"Leave {them} out with ", skip, ", or say ", Hint("keep_totals", True), " if it is a sample.")
+    return ReadError(f"{path}, line {lines[0]:,} looks like a row of totals: {reason}. ", advice)
