@@ -1,4 +1,4 @@
-"""Pickles are plain data, and each release's still load. All hold PCA(2) of the Hald table, or of its first eight rows."""
+"""Pickles are plain data, and old ones still load. All hold PCA(2) of the Hald table, or of its first eight rows."""
 
 import pickle
 import pickletools
