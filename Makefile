@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Idle BLAS threads would otherwise spin on the cores that the other test processes need.
+PYTEST := OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/gpupca demo
 
-# Idle BLAS threads would otherwise spin on the cores that the other test processes need.
 test: $(VENV)/.test
-	OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest -q -n auto --maxprocesses 4
+	$(PYTEST) --quick
+
+test-all: $(VENV)/.test
+	$(PYTEST)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -29,6 +29,7 @@ sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
 """
 
 
+@pytest.mark.slow
 def test_tiny_mode_runs_every_workload_on_a_bare_machine_and_reports_no_time(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BARE_MACHINE)
     command = [sys.executable, "-m", "bench.gpu", "--tiny", "--out", tmp_path]

@@ -206,6 +206,7 @@ def _die_once(flag, chunk, block_id):
     return chunk
 
 
+@pytest.mark.slow
 def test_a_killed_worker_changes_no_bit(client, tmp_path):
     X = TALL.astype(np.float32)
     lazy, before = da.from_array(X, 100), set(client.run(os.getpid).values())
@@ -216,6 +217,7 @@ def test_a_killed_worker_changes_no_bit(client, tmp_path):
     np.testing.assert_array_equal(shaken.explained_variance_, calm.explained_variance_)
 
 
+@pytest.mark.slow
 def test_an_array_larger_than_all_the_workers_memory(client):
     base = (known(500, [5, 3, 1], 32) + 50).astype(np.float32)
     copies, chunks = 250, 100  # Repeating rows leaves the axes as they were.

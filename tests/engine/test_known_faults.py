@@ -218,6 +218,7 @@ def test_an_eigensolver_that_returns_rubbish_gives_no_model(device, monkeypatch,
         PCA(device=device).fit(X)
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_31_values():
     n = 2**21 + 2
     X = np.zeros((n, 1024), np.int8)  # Pages that are only read take no memory.

@@ -78,6 +78,7 @@ def test_a_refusal_comes_before_any_work():
 
 
 @pytest.mark.parametrize("form", [np.asarray, lambda X: iter(np.split(X, 6))])
+@pytest.mark.slow
 def test_the_memory_that_a_refusal_asks_for_is_enough(form):
     X = known(300, DEVIATIONS, 3000)
     with pytest.raises(BudgetError, match="memory=100KB is allowed") as refusal:

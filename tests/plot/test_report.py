@@ -132,6 +132,7 @@ def test_thousands_of_labels_give_a_short_legend(report):
     assert "4,980 other labels" in page.drawn and len(page.source) < 1_000_000
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows(tmp_path):
     peaks = []
     for n in (1000, 300_000, 3_000_000):  # The first loads what is loaded once.
