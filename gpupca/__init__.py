@@ -7,6 +7,9 @@ from gpupca import _pickles
 from gpupca.errors import BadValue, BudgetError, DeviceError, PrecisionError
 
 if TYPE_CHECKING:
+    from gpupca import datasets as datasets
+    from gpupca import matlab as matlab
+    from gpupca import plot as plot
     from gpupca.batched import BatchedPCA
     from gpupca.estimators import PCA, IncrementalPCA
     from gpupca.files import PathLike
@@ -26,13 +29,13 @@ __all__ = [
 ]
 
 # Loaded on first use: scikit-learn alone takes a second.
-_HOMES = {"PCA": "estimators", "IncrementalPCA": "estimators", "BatchedPCA": "batched", "scan": "io"}
-_MODULES = ("datasets", "matlab", "plot")
+_LAZY_NAMES = {"PCA": "estimators", "IncrementalPCA": "estimators", "BatchedPCA": "batched", "scan": "io"}
+_LAZY_MODULES = ("datasets", "matlab", "plot")
 
 _pickles.install()
 
 
-def load(path: "PathLike") -> Any:
+def load(path: "PathLike") -> "PCA | BatchedPCA":
     """The PCA, IncrementalPCA or BatchedPCA in a file from `save` or `gpupca fit -o`."""
     from gpupca.model.file import holds_batch
 
@@ -40,13 +43,13 @@ def load(path: "PathLike") -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULES:
+    if name in _LAZY_MODULES:
         return import_module(f"gpupca.{name}")
-    if name not in _HOMES:
+    if name not in _LAZY_NAMES:
         raise AttributeError(f"module 'gpupca' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"gpupca.{_HOMES[name]}"), name)
+    globals()[name] = getattr(import_module(f"gpupca.{_LAZY_NAMES[name]}"), name)
     return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_MODULES]
+    return [*__all__, *_LAZY_MODULES]

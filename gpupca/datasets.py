@@ -1,8 +1,7 @@
 """A small built-in table."""
 
 import numpy as np
-
-from gpupca._types import Array
+from numpy.typing import NDArray
 
 HALD_FEATURES = (
     "tricalcium aluminate",
@@ -12,7 +11,7 @@ HALD_FEATURES = (
 )
 
 
-def hald() -> Array:
+def hald() -> NDArray[np.float64]:
     """Percent by weight of four ingredients in 13 cements (Woods, Steinour and Starke, 1932)."""
     columns = [
         [7, 1, 11, 11, 7, 11, 3, 1, 2, 21, 1, 11, 10],

@@ -1,21 +1,22 @@
 """PCA and IncrementalPCA: their parameters, and the ways to fit them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from numbers import Integral
 from operator import attrgetter
 from types import MethodType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import clone
 from sklearn.utils.metadata_routing import UNUSED
 
 from gpupca import model
+from gpupca._types import F32, HostArray, Missing, SolverName, Whiten, storage_eps
 from gpupca.backends import devices
-from gpupca.estimators.base import FittedPCA
-from gpupca.estimators.state import Attribute, Fitted
+from gpupca.estimators.base import Attribute, Fitted, FittedPCA
 from gpupca.files import PathLike
 from gpupca.fit.incremental import IncrementalFit
 from gpupca.fit.run import fit
@@ -24,7 +25,11 @@ from gpupca.options import Options
 from gpupca.sources import tensors
 from gpupca.transform.after_fit import add_transform, fit_transform
 
-# What rows are summarised for, so that it cannot change between calls to partial_fit.
+NComponents: TypeAlias = float | np.integer[Any] | Literal["mle"] | None
+SvdSolver: TypeAlias = SolverName | Literal["auto", "randomized", "arpack"]
+RandomState: TypeAlias = int | np.random.RandomState | np.random.Generator | None
+
+# The options on which the statistics of partial_fit depend, and those that may change between its calls.
 _FIXED = ("n_components", "center", "scale", "missing", "solver", "tol")
 _FREE = ("whiten", "whiten_epsilon", "device", "memory", "progress", "seed")
 _parameters = attrgetter("center", "scale", "missing", "svd_solver", "tol", *_FREE[:-1])
@@ -43,7 +48,7 @@ class _WhileRowsAreKept:
     def __init__(self, method: Callable[..., Any]) -> None:
         self._method = method
 
-    def __get__(self, estimator: "PCA | None", owner: type | None = None) -> Callable[..., Any]:
+    def __get__(self, estimator: "PCA | None", owner: type | None = None) -> Callable[..., "PCA"]:
         if estimator is None:
             return self._method
         if estimator._fitted is not None and estimator._fitted.rows is None:
@@ -63,23 +68,23 @@ class PCA(FittedPCA):
     n_components : a count, a fraction of the variance in (0, 1), "mle", or None for all.
     center : whether to subtract each feature's mean.
     scale : True for unit variance, or one divisor per feature.
-    whiten : True for scores of unit variance, or "zca" to turn those back onto the features' axes.
+    whiten : True for scores of unit variance, or "zca" to rotate those back into the features' space.
     whiten_epsilon : added to each variance before whitening.
     missing : for NaN, "raise", "drop" the row, or fill in the feature's "mean".
     svd_solver : "auto", "covariance_eigh", "gram", "full" or "krylov" (also "randomized" and "arpack").
     tol : the relative accuracy of each component. None or 0 gives 1e-4 for float32 and small types, else 1e-8.
-    device : "auto", "cpu", "cuda", one card as in "cuda:1", or several: "cuda:all" or a list such as [0, 2].
-    memory : the most working memory, in bytes or as in "2GB". None gives a share of what is free.
+    device : "auto", "cpu", "cuda", one GPU as in "cuda:1", or several: "cuda:all" or a list such as [0, 2].
+    memory : the most working memory, in bytes or as in "2GB". None gives a fraction of what is free.
     progress : whether to show a progress bar.
     random_state : an int, RandomState or Generator, which starts the Krylov solver. None is a fixed seed.
     copy, iterated_power, n_oversamples, power_iteration_normalizer : accepted for scikit-learn's sake, and unused.
 
     Attributes
     ----------
-    components_ : (k, d), the axes.
+    components_ : (k, d), orthonormal rows.
     explained_variance_, explained_variance_ratio_, singular_values_ : (k,).
     mean_, scale_ : (d,), what is subtracted from new rows and what they are then divided by (or None).
-    loadings_ : (d, k), each axis times its standard deviation.
+    loadings_ : (d, k), each component times its standard deviation.
     noise_variance_ : the variance left out, over d - k.
     n_components_, n_samples_, n_features_in_, feature_names_in_ : as in scikit-learn.
     report_ : how the fit was solved.
@@ -89,44 +94,55 @@ class PCA(FittedPCA):
 
     def __init__(
         self,
-        n_components: Any = None,
+        n_components: NComponents = None,
         *,
         center: bool = True,
-        scale: Any = False,
-        whiten: bool | str = False,
+        scale: bool | ArrayLike = False,
+        whiten: Whiten = False,
         whiten_epsilon: float = 0.0,
-        missing: str = "raise",
-        svd_solver: str = "auto",
+        missing: Missing = "raise",
+        svd_solver: SvdSolver = "auto",
         tol: float | None = None,
-        device: str = "auto",
+        device: str | Sequence[int | str] = "auto",
         memory: int | str | None = None,
         progress: bool = False,
-        random_state: Any = None,
+        random_state: RandomState = None,
         copy: bool = True,
-        iterated_power: int | str = "auto",
+        iterated_power: int | Literal["auto"] = "auto",
         n_oversamples: int = 10,
-        power_iteration_normalizer: str = "auto",
+        power_iteration_normalizer: Literal["auto", "QR", "LU", "none"] = "auto",
     ) -> None:
-        self.n_components, self.center, self.scale = n_components, center, scale
-        self.whiten, self.whiten_epsilon, self.missing = whiten, whiten_epsilon, missing
-        self.svd_solver, self.tol, self.random_state = svd_solver, tol, random_state
-        self.device, self.memory, self.progress = device, memory, progress
-        self.copy, self.iterated_power, self.n_oversamples = copy, iterated_power, n_oversamples
+        self.n_components = n_components
+        self.center = center
+        self.scale = scale
+        self.whiten = whiten
+        self.whiten_epsilon = whiten_epsilon
+        self.missing = missing
+        self.svd_solver = svd_solver
+        self.tol = tol
+        self.random_state = random_state
+        self.device = device
+        self.memory = memory
+        self.progress = progress
+        self.copy = copy
+        self.iterated_power = iterated_power
+        self.n_oversamples = n_oversamples
         self.power_iteration_normalizer = power_iteration_normalizer
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit X, (n, d), and forget any earlier fit. A row of weight 2 counts as that row twice."""
-        none = _is_zero(self.n_components)
-        fitted = fit(X, self._options(1 if none else self.n_components), sample_weight)
-        self._fitted = Fitted(fitted.keep(0) if none else fitted)
+        keeps_none = _is_zero(self.n_components)
+        fitted = fit(X, self._options(1 if keeps_none else self.n_components), sample_weight)
+        self._fitted = Fitted(fitted.keep(0) if keeps_none else fitted)
         return self
 
     def _fit_transform(self, X: Any, weights: Any) -> Any:
-        none = _is_zero(self.n_components)
-        fitted, scores = fit_transform(X, self._options(1 if none else self.n_components), weights)
-        if none:
+        keeps_none = _is_zero(self.n_components)
+        fitted, scores = fit_transform(X, self._options(1 if keeps_none else self.n_components), weights)
+        if keeps_none:
             with devices.backend_of(tensors.device_id(scores)).active():
-                fitted, scores = fitted.keep(0), 0 * scores if fitted.whiten == "zca" else scores[:, :0]
+                scores = 0 * scores if fitted.whiten == "zca" else scores[:, :0]
+            fitted = fitted.keep(0)
         self._fitted = Fitted(fitted)
         return scores
 
@@ -141,8 +157,8 @@ class PCA(FittedPCA):
         They need the same parameters and columns, and are left unchanged. The result is that of one fit of all rows.
         """
         options = self._options(self.n_components)
-        rows, estimators = IncrementalFit(options), list[PCA]([self, *others])
-        for fitted in (estimator._fitted for estimator in estimators if estimator._fitted is not None):
+        rows = IncrementalFit(options)
+        for fitted in filter(None, [self._fitted, *(other._fitted for other in others)]):
             if fitted.rows is None:
                 raise RowsNotKept(
                     "merge cannot use a model from PCA.fit or gpupca.load, which keep the components but not the rest "
@@ -153,13 +169,14 @@ class PCA(FittedPCA):
             self._fitted = Fitted(None, rows)
         return self
 
-    def keep(self, n_components: Any) -> Self:
+    def keep(self, n_components: NComponents) -> Self:
         """A new estimator with only the first components of this one: a count, a fraction or "mle"."""
         if n_components is None:
             n_components = self.n_components_
         Options(n_components)  # Refuses what is none of those.
-        smaller, rows = clone(self).set_params(n_components=n_components), self._require_fit().rows
+        rows = self._require_fit().rows
         rows = rows and replace(rows, options=replace(rows.options, n_components=n_components))
+        smaller = clone(self).set_params(n_components=n_components)
         smaller._fitted = Fitted(reduced(self.model_, n_components), rows)
         return smaller
 
@@ -174,15 +191,16 @@ class PCA(FittedPCA):
         parameters["incremental"] = isinstance(self, IncrementalPCA)
         model.save(replace(self.model_, parameters=parameters), path)
 
-    def _options(self, n_components: Any) -> Options:
+    def _options(self, n_components: NComponents) -> Options:
         values = (n_components, *_parameters(self), _seed(self.random_state))
         try:  # A tensor of divisors would be a cache's key by its identity, not its values.
-            return (_checked if isinstance(self.scale, bool) else _checked.__wrapped__)(*values)
-        except TypeError:  # Nor can a list of cards be one.
-            return _checked.__wrapped__(*values)
+            return (_checked_options if isinstance(self.scale, bool) else _checked_options.__wrapped__)(*values)
+        except TypeError:  # Nor can a list of GPUs be a key.
+            return _checked_options.__wrapped__(*values)
 
     def _add(self, X: Any, weights: Any) -> Self:
-        options, before = self._options(self.n_components), self._fitted.rows if self._fitted else None
+        options = self._options(self.n_components)
+        before = self._fitted.rows if self._fitted else None
         if before is None:
             rows = IncrementalFit(options, mergeable=True).add(X, weights)
         else:
@@ -207,40 +225,37 @@ class IncrementalPCA(PCA):
     """
 
     __module__ = "gpupca"
+    batch_size: int | None
     __metadata_request__partial_fit: ClassVar = {"check_input": UNUSED}
 
-    n_samples_seen_ = Attribute(lambda fit: fit.count)
-    mean_ = Attribute(lambda fit: fit.model.centre)
-    var_ = Attribute(lambda fit: fit.model.feature_std**2 * (1 - 1 / fit.model.n_samples))
+    n_samples_seen_ = Attribute(lambda fit: fit.n_samples)
+    mean_ = Attribute[HostArray](lambda fit: fit.model.centre)
+    var_ = Attribute[HostArray](lambda fit: fit.model.feature_std**2 * (1 - 1 / fit.model.n_samples))
 
     def __init__(
         self,
-        n_components: Any = None,
+        n_components: NComponents = None,
         *,
         center: bool = True,
-        scale: Any = False,
-        whiten: bool | str = False,
+        scale: bool | ArrayLike = False,
+        whiten: Whiten = False,
         whiten_epsilon: float = 0.0,
-        missing: str = "raise",
-        svd_solver: str = "auto",
+        missing: Missing = "raise",
+        svd_solver: SvdSolver = "auto",
         tol: float | None = None,
-        device: str = "auto",
+        device: str | Sequence[int | str] = "auto",
         memory: int | str | None = None,
         progress: bool = False,
-        random_state: Any = None,
+        random_state: RandomState = None,
         copy: bool = True,
         batch_size: int | None = None,
     ) -> None:
-        self.n_components, self.center, self.scale = n_components, center, scale
-        self.whiten, self.whiten_epsilon, self.missing = whiten, whiten_epsilon, missing
-        self.svd_solver, self.tol, self.random_state = svd_solver, tol, random_state
-        self.device, self.memory, self.progress = device, memory, progress
-        self.copy, self.batch_size = copy, batch_size
+        self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
     @property
     def batch_size_(self) -> int:
-        features = self.n_features_in_
-        return self.batch_size or 5 * features
+        default = 5 * self.n_features_in_  # scikit-learn's. It comes first, since it raises before a fit.
+        return self.batch_size or default
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit X, (n, d), and forget any earlier fit. `partial_fit` can then add to it."""
@@ -273,26 +288,24 @@ def load(path: PathLike) -> PCA:
     return estimator
 
 
-def _scale_of(stored: model.Model) -> Any:
+def _scale_of(stored: model.Model) -> bool | HostArray:
     if stored.scale is None:
         return False
-    own = (stored.scale == stored.feature_std) | (
-        (stored.scale == 1) & (stored.feature_std <= 2.0**-23 * abs(stored.mean))
-    )
-    return True if own.all() else stored.scale.copy()
+    is_constant = (stored.scale == 1) & (stored.feature_std <= storage_eps(F32) * abs(stored.mean))
+    return True if (is_constant | (stored.scale == stored.feature_std)).all() else stored.scale.copy()
 
 
 @lru_cache(maxsize=256, typed=True)
-def _checked(*values: Any) -> Options:
+def _checked_options(*values: Any) -> Options:
     return Options(**dict(zip(_FIXED + _FREE, values, strict=True)))
 
 
-def _is_zero(n_components: Any) -> bool:
+def _is_zero(n_components: object) -> bool:
     """scikit-learn allows no components at all, as the baseline when likelihoods are compared."""
-    return isinstance(n_components, (int, np.integer)) and n_components is not False and n_components == 0
+    return n_components is not False and isinstance(n_components, (int, np.integer)) and n_components == 0
 
 
-def _seed(random_state: Any) -> int:
+def _seed(random_state: RandomState) -> int:
     if random_state is None:
         return 0
     if isinstance(random_state, (np.random.RandomState, np.random.Generator)):
@@ -317,10 +330,10 @@ def _continued(rows: IncrementalFit, options: Options, when: str = "between call
     return replace(rows, options=options)
 
 
-def _check_width(estimator: PCA, X: Any, features: int) -> None:
+def _check_width(estimator: PCA, X: Any, n_features: int) -> None:
     shape: Any = getattr(X, "shape", ())
-    if len(shape) == 2 and shape[1] != features and not hasattr(type(X), "matrix"):
+    if len(shape) == 2 and shape[1] != n_features and not hasattr(type(X), "matrix"):
         raise ValueError(
-            f"X has {shape[1]} features, but {type(estimator).__name__} is expecting {features} features as input. "
+            f"X has {shape[1]} features, but {type(estimator).__name__} is expecting {n_features} features as input. "
             "Give every chunk the same columns."
         )
