@@ -15,7 +15,7 @@ from gpupca.io import scan
 from gpupca.io.errors import listed
 from gpupca.io.npz import is_model
 from gpupca.model import Model, load
-from gpupca.model.importance import notes
+from gpupca.model.output import notes
 
 _MOST_ROWS, _MOST_AXES = 20, 6
 

@@ -18,8 +18,8 @@ from gpupca._types import HostArray, T, Whiten, is_sparse
 from gpupca.backends.devices import device_name
 from gpupca.fit.incremental import IncrementalFit
 from gpupca.model import Model, file, output, ppca
-from gpupca.model.importance import Importance
 from gpupca.model.limits import ControlLimits, control_limits, empirical_limits
+from gpupca.model.output import Importance
 from gpupca.options import Options
 from gpupca.sources import tensors
 from gpupca.sources.base import ROWS

@@ -1,14 +1,14 @@
-"""The model as a Gaussian (probabilistic PCA): its axes' variances, and one variance for all other directions."""
+"""The model as a Gaussian (probabilistic PCA): its components' variances, and one variance for all other directions."""
 
 import math
 
 import numpy as np
 
-from gpupca._types import Array
+from gpupca._types import HostArray
 from gpupca.model import conventions
 from gpupca.model.model import Model
 
-_RESOLUTION = 1e-14  # The variance left out is a difference, known to this share of the total.
+_RESOLUTION = 1e-14  # The variance left out is a difference, known to this fraction of the total.
 
 
 def least_variance(model: Model) -> float:
@@ -21,18 +21,19 @@ def least_variance(model: Model) -> float:
 
 
 def q_rounding(model: Model) -> float:
-    """The most Q that rounding could give on its own: ours, and that of the stored values outside the axes' span."""
+    """The most Q that rounding could give: the solver's, and that of the stored values outside the model's span."""
     # A solver's errors are small beside the total, and beside the last component too, or it would have been refused.
-    ours = min(100 * _RESOLUTION * model.total_variance, 1e-3 * model.variances[model.is_nonnull].min(initial=np.inf))
-    axes = model.components[: model.rank]
-    outside = abs(1 - np.einsum("ij,ij->j", axes, axes, dtype=np.float64))
+    last_variance = model.variances[model.is_nonnull].min(initial=np.inf)
+    solver_error = min(100 * _RESOLUTION * model.total_variance, 1e-3 * last_variance)
+    components = model.components[: model.rank]
+    outside = abs(1 - np.einsum("ij,ij->j", components, components, dtype=np.float64))
     sizes = np.hypot(model.mean, 3 * model.feature_std) / model.divisors * (model.feature_std > 0)
     stored = 2 * conventions.null_level(np, np.zeros(1), sizes, model.dtype, model.n_samples, model.n_features)
-    return float(ours + outside @ stored**2)
+    return float(solver_error + outside @ stored**2)
 
 
-def density(model: Model) -> tuple[Array, float, float]:
-    """The deviation along each axis and across them, and the log-density at the centre, in the data's units.
+def density(model: Model) -> tuple[HostArray, float, float]:
+    """The standard deviation along and across the components, and the log-density at the centre, in the data's units.
 
     A direction with no variance gets the least that can be told from none. So a row that leaves the span of the
     training rows is very unlikely, yet its score is finite and can be compared with others.
@@ -44,12 +45,12 @@ def density(model: Model) -> tuple[Array, float, float]:
     return component_std, noise, -float(volume) - model.n_features / 2 * math.log(2 * math.pi)
 
 
-def covariance(model: Model) -> Array:
+def covariance(model: Model) -> HostArray:
     """(d, d), in the data's units."""
     return _matrix(model, model.variances, model.noise_variance, model.divisors)
 
 
-def precision(model: Model) -> Array:
+def precision(model: Model) -> HostArray:
     """The inverse of `covariance` over the directions that have any variance."""
     noise = model.noise_variance
     across = 1 / noise if noise > least_variance(model) else 0.0
@@ -57,8 +58,8 @@ def precision(model: Model) -> Array:
     return _matrix(model, along, across, 1 / model.divisors)
 
 
-def _matrix(model: Model, along: Array, across: float, units: Array) -> Array:
-    axes = model.components * units
-    matrix = (axes.T * (along - across)) @ axes
+def _matrix(model: Model, along: HostArray, across: float, units: HostArray) -> HostArray:
+    components = model.components * units
+    matrix = (components.T * (along - across)) @ components
     matrix.flat[:: len(matrix) + 1] += across * units**2
     return matrix

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from gpupca._types import Array
+from gpupca._types import HostArray
 from gpupca.model import conventions
 from gpupca.model.model import Model
+
+_TIE = 1e-6  # Variances that differ by less than this fraction count as equal.
 
 
 def reduced(model: Model, wanted: Any) -> Model:
     """The model with a count of components, a fraction of the variance, or as many as "mle" finds."""
-    has = model.n_components
+    k = model.n_components
     if wanted == "mle":
-        if has < model.n_features:
+        if k < model.n_features:
             raise ValueError(
-                f'"mle" needs all {model.n_features} components, but the model has {has}. '
+                f'"mle" needs all {model.n_features} components, but the model has {k}. '
                 'Fit again with n_components="mle".'
             )
         return model.keep(most_likely_count(model))
@@ -25,9 +27,9 @@ def reduced(model: Model, wanted: Any) -> Model:
         count = int(wanted)
     else:
         count = int(conventions.n_components_for_ratio(model.variances, model.total_variance, wanted))
-    if count > has:
+    if count > k:
         raise ValueError(
-            f"The model has {has} components, which hold {model.ratios.sum():.6g} of the variance, so it cannot "
+            f"The model has {k} components, which hold {model.ratios.sum():.6g} of the variance, so it cannot "
             f"give n_components={wanted}. Fit again with more."
         )
     return model.keep(count)
@@ -41,25 +43,28 @@ def most_likely_count(model: Model) -> int:
     return 1 + int(log_evidence(model.ratios, model.n_samples).argmax())
 
 
-def log_evidence(variances: Array, n: float) -> Array:
+def log_evidence(variances: HostArray, n: float) -> HostArray:
     """Laplace's approximation to the log-probability of the data, for each count from 1 to d - 1."""
     d = len(variances)
     tails = np.cumsum(variances[::-1])[::-1]
-    evidence, prior, signal, curvature = np.empty(d - 1), 0.0, 0.0, 0.0
+    evidence = np.empty(d - 1)
+    prior = signal = curvature = 0.0
     for k in range(1, d):
-        last, noise, rest = variances[k - 1], tails[k] / (d - k), d - k
-        prior += math.lgamma((rest + 1) / 2) - math.log(math.pi) * (rest + 1) / 2 - math.log(2)
+        last = variances[k - 1]
+        noise = tails[k] / (d - k)
+        n_left = d - k
+        prior += math.lgamma((n_left + 1) / 2) - math.log(math.pi) * (n_left + 1) / 2 - math.log(2)
         signal += math.log(last)
         # Of the Hessian's terms, only those that pair a component with the noise change with k.
-        curvature += _log_gaps(last, variances[k:], n) + _log_gaps(1 / last, 1 / variances[: k - 1], n)
+        curvature += _log_differences(last, variances[k:], n) + _log_differences(1 / last, 1 / variances[: k - 1], n)
         angles = d * k - k * (k + 1) / 2
-        hessian = curvature + rest * _log_gaps(1 / noise, 1 / variances[:k], n)
-        fit = -n / 2 * (signal + rest * math.log(noise))
+        hessian = curvature + n_left * _log_differences(1 / noise, 1 / variances[:k], n)
+        fit = -n / 2 * (signal + n_left * math.log(noise))
         evidence[k - 1] = prior + fit + (angles + k) / 2 * math.log(2 * math.pi / n) - hessian / 2
     return evidence
 
 
-def _log_gaps(larger: float, smaller: Array, n: float) -> float:
-    """A tie would make the evidence infinite, so it gets the gap that sampling would usually open."""
-    gaps = larger - smaller
-    return float(np.log(np.where(gaps > 1e-6 * larger, gaps, larger / n**0.5)).sum())
+def _log_differences(larger: float, smaller: HostArray, n: float) -> float:
+    """A tie would make the evidence infinite, so it gets the difference that sampling would usually make."""
+    differences = larger - smaller
+    return float(np.log(np.where(differences > _TIE * larger, differences, larger / n**0.5)).sum())

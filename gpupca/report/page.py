@@ -10,7 +10,7 @@ from gpupca.files import PathLike, atomic
 from gpupca.io import Scan
 from gpupca.io.errors import dimensions, listed
 from gpupca.model import Model
-from gpupca.model.importance import notes as model_notes
+from gpupca.model.output import notes as model_notes
 from gpupca.options import Options
 from gpupca.plot.cloud import MOST_MARKS
 from gpupca.plot.style import counted, number, percent, shown

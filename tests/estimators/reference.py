@@ -18,15 +18,15 @@ class Reference:
         X = np.where(np.isnan(X), self.fill, X)
         self.n, self.mean = len(X), X.mean(axis=0) * center
         self.scale = X.std(axis=0, ddof=1) if scale is True else np.ones(X.shape[1]) if scale is False else scale
-        _, values, axes = np.linalg.svd(self.prepared(X), full_matrices=False)
-        axes *= np.sign(axes[np.arange(len(axes)), abs(axes).argmax(axis=1)])[:, None]
+        _, values, components = np.linalg.svd(self.prepared(X), full_matrices=False)
+        components *= np.sign(components[np.arange(len(components)), abs(components).argmax(axis=1)])[:, None]
         self.spectrum = values**2 / (self.n - center)
-        self.axes, self.variances, self.rest = axes[:k], self.spectrum[:k], self.spectrum[k:]
+        self.components, self.variances, self.rest = components[:k], self.spectrum[:k], self.spectrum[k:]
         self.noise = self.rest.sum() / max(X.shape[1] - k, 1)
-        self.whitening = self.axes / np.sqrt(self.variances + whiten_epsilon)[:, None]
+        self.whitening = self.components / np.sqrt(self.variances + whiten_epsilon)[:, None]
         if whiten == "zca":
-            self.whitening = self.axes.T @ self.whitening
-        self.map = self.whitening if whiten else self.axes
+            self.whitening = self.components.T @ self.whitening
+        self.map = self.whitening if whiten else self.components
 
     def prepared(self, X):
         return (np.where(np.isnan(X), self.fill, X) - self.mean) / self.scale
@@ -35,19 +35,21 @@ class Reference:
         return self.prepared(X) @ self.map.T
 
     def reconstruction(self, X):
-        return self.prepared(X) @ self.axes.T @ self.axes * self.scale + self.mean
+        return self.prepared(X) @ self.components.T @ self.components * self.scale + self.mean
 
     def residual(self, X):
-        return self.prepared(X) - (self.prepared(X) @ self.axes.T) @ self.axes
+        return self.prepared(X) - (self.prepared(X) @ self.components.T) @ self.components
 
     def t2_parts(self, X):
-        return ((self.prepared(X) @ self.axes.T / np.sqrt(self.variances)) @ self.axes) ** 2
+        return ((self.prepared(X) @ self.components.T / np.sqrt(self.variances)) @ self.components) ** 2
 
     def t2(self, X):
-        return ((self.prepared(X) @ self.axes.T) ** 2 / self.variances).sum(axis=1)
+        return ((self.prepared(X) @ self.components.T) ** 2 / self.variances).sum(axis=1)
 
     def covariance(self):
-        scaled = self.axes.T * (self.variances - self.noise) @ self.axes + self.noise * np.eye(len(self.mean))
+        scaled = self.components.T * (self.variances - self.noise) @ self.components + self.noise * np.eye(
+            len(self.mean)
+        )
         return scaled * np.outer(self.scale, self.scale)
 
     def log_likelihood(self, X):

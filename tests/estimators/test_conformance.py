@@ -71,4 +71,4 @@ def test_weights_are_routed_through_a_pipeline():
         pca = PCA(2).set_fit_request(sample_weight=True)
         make_pipeline(pca, LogisticRegression().set_fit_request(sample_weight=False)).fit(X, y, sample_weight=weights)
         IncrementalPCA().set_partial_fit_request(sample_weight=True)
-    close(pca.components_, Reference(X, 2, weights).axes, 1e-9)
+    close(pca.components_, Reference(X, 2, weights).components, 1e-9)

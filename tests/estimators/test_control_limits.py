@@ -1,4 +1,4 @@
-"""Limits are judged by the share of fresh Gaussian rows that they flag."""
+"""Limits are judged by the fraction of fresh Gaussian rows that they flag."""
 
 import numpy as np
 import pytest
@@ -7,8 +7,7 @@ from scipy import sparse
 
 import gpupca
 from gpupca import PCA
-from gpupca.model.crossvalidation import downdated_q
-from gpupca.model.limits import training_limits
+from gpupca.model.limits import downdated_q, training_limits
 from tests.truth import data_file
 
 
@@ -105,10 +104,10 @@ def test_a_constant_column_changes_nothing(constant, options, device):
     assert np.linalg.matrix_rank(pca.get_precision()) == 13
 
 
-@pytest.mark.parametrize(("center", "spread"), [(True, 100), (False, 0)])
-def test_a_large_column_within_the_span_hides_no_fault(center, spread):
+@pytest.mark.parametrize(("center", "std"), [(True, 100), (False, 0)])
+def test_a_large_column_within_the_span_hides_no_fault(center, std):
     rows, random = population(12), np.random.default_rng(1)
-    X = np.c_[rows(2000), random.normal(2e7, spread, 2000)].astype(np.float32)
+    X = np.c_[rows(2000), random.normal(2e7, std, 2000)].astype(np.float32)
     pca = PCA(4, center=center).fit(X[:1000])
     X[1000:, 7] += 5
     assert (pca.squared_residual(X[1000:]) > pca.control_limits().q).mean() > 0.9

@@ -113,25 +113,25 @@ def test_frames_that_cannot_be_fitted(frame, error, message):
 
 @every_library
 def test_reordered_columns_raise(convert, tmp_path):
-    ordered, turned = convert(FRAME), convert(FRAME[["c", "a", "b"]])
+    ordered, reordered = convert(FRAME), convert(FRAME[["c", "a", "b"]])
     pca = IncrementalPCA(2).fit(ordered)
     pca.save(tmp_path / "model.npz")
     for method in (pca.transform, pca.partial_fit, pca.score, gpupca.load(tmp_path / "model.npz").transform):
-        for data in (turned, [ordered, turned], iter([ordered, turned])):
+        for data in (reordered, [ordered, reordered], iter([ordered, reordered])):
             with pytest.raises(ValueError, match="order"):
                 method(data)
-    for data in ([ordered, turned], [X, ordered, turned], iter([ordered, turned])):
+    for data in ([ordered, reordered], [X, ordered, reordered], iter([ordered, reordered])):
         with pytest.raises(ValueError, match="order"):
             PCA().fit(data)
 
 
 def test_files_align_by_name(tmp_path):
-    ordered, turned = tmp_path / "ordered.csv", tmp_path / "turned.csv"
-    FRAME.to_csv(ordered, index=False), FRAME[["c", "a", "b"]].to_csv(turned, index=False)
-    PCA(2).fit([ordered, turned]).save(tmp_path / "model.npz")
+    ordered, reordered = tmp_path / "ordered.csv", tmp_path / "reordered.csv"
+    FRAME.to_csv(ordered, index=False), FRAME[["c", "a", "b"]].to_csv(reordered, index=False)
+    PCA(2).fit([ordered, reordered]).save(tmp_path / "model.npz")
     expected = Reference(X, 2).transform(X)
-    for pca in (PCA(2).fit(FRAME), PCA(2).fit([FRAME, turned]), gpupca.load(tmp_path / "model.npz")):
-        close(pca.transform(turned), expected, 1e-9)
+    for pca in (PCA(2).fit(FRAME), PCA(2).fit([FRAME, reordered]), gpupca.load(tmp_path / "model.npz")):
+        close(pca.transform(reordered), expected, 1e-9)
 
 
 @pytest.mark.filterwarnings("error")

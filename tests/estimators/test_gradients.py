@@ -55,7 +55,7 @@ def test_out_passes_them_on(kind):
 
 
 @pytest.mark.parametrize(("missing", "reached"), [("mean", [False, True, True, True]), ("drop", [False] * 4)])
-def test_a_gap_gets_none(missing, reached):
+def test_a_missing_value_gets_none(missing, reached):
     pca, rows = PCA(2, missing=missing).fit(X), tracked([[np.nan, 1, 2, 3], [1, 2, 3, 4]])
     pca.squared_residual(rows).nansum().backward()
     assert (rows.grad != 0).tolist() == [reached, [True] * 4]

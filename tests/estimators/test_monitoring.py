@@ -54,9 +54,9 @@ def test_the_q_limit_where_the_textbooks_collapses(solver):
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("spectrum", SPECTRA)
 def test_the_textbooks_q_limit_flags_one_row_in_a_hundred_if_the_variances_are_true(spectrum, solver):
-    deviations = SPECTRA[spectrum]
-    limit = PCA(3, svd_solver=solver).fit(known(300, deviations, 150)).control_limits(corrected=False).q
-    residuals = np.random.default_rng(0).standard_normal((20_000, 147), np.float32) ** 2 @ deviations[3:] ** 2
+    std = SPECTRA[spectrum]
+    limit = PCA(3, svd_solver=solver).fit(known(300, std, 150)).control_limits(corrected=False).q
+    residuals = np.random.default_rng(0).standard_normal((20_000, 147), np.float32) ** 2 @ std[3:] ** 2
     assert 0.007 < (residuals > limit).mean() < 0.013
 
 

@@ -58,7 +58,7 @@ def test_reordered_columns_are_refused(library, tmp_path):
         FRAME.assign(a=TIMES.astype(str)),
         FRAME.assign(a=[Decimal(time) for time in TIMES.tolist()]),
     ],
-    ids=["floats", "unsigned", "gap", "text", "decimal"],
+    ids=["floats", "unsigned", "missing", "text", "decimal"],
 )
 def test_long_integers_in_a_mixed_frame_are_refused(library, frame):
     with pytest.raises(ValueError, match=r"Column ('a'|0) holds integers such as 17"):

@@ -22,10 +22,10 @@ OPTIONS = {
 }
 
 
-def table(rows, seed, dtype, gaps):
+def table(rows, seed, dtype, has_nan):
     random = np.random.default_rng(seed)
     X = (known(rows, [9, 5, 3, 1.5, 1, 0.7, 0.5], 7, seed) + np.arange(7)).astype(dtype)
-    if gaps:
+    if has_nan:
         X[random.random(X.shape) < 0.04] = np.nan
     return X
 
@@ -44,9 +44,9 @@ def test_fit_of_every_source(name, solver, device, tmp_path):
     for form, make in forms(X, tmp_path, device).items():
         pca = PCA(3, svd_solver=solver, device=device, **options)
         close(pca.fit_transform(make(), sample_weight=weights), truth.transform(X), 1e-7, form)
-        close(pca.components_, truth.axes, 1e-7, form)
+        close(pca.components_, truth.components, 1e-7, form)
         close(pca.explained_variance_ratio_, truth.variances / truth.spectrum.sum(), 1e-8, form)
-        close(pca.loadings_, truth.axes.T * truth.variances**0.5, 1e-7, form)
+        close(pca.loadings_, truth.components.T * truth.variances**0.5, 1e-7, form)
         close(pca.mean_, truth.mean, 1e-12, form)
         close(np.ones(7) if pca.scale_ is None else pca.scale_, truth.scale, 1e-12, form)
         close(pca.model_.tail_norms, [np.linalg.norm(truth.rest, power) for power in (1, 2, 3)], 1e-5, form)

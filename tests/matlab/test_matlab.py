@@ -99,17 +99,15 @@ def by_definition(X, weights, variance, centered, rows):
     """Each entry of the weighted covariance, summed on its own."""
     d, has = X.shape[1], ~np.isnan(X)
     mean = np.array([np.average(X[has[:, j], j], weights=weights[has[:, j]]) for j in range(d)])
-    spread = np.array(
-        [np.cov(X[has[:, j], j], aweights=weights[has[:, j]]) ** 0.5 if variance else 1 for j in range(d)]
-    )
-    Z, covariance = (X - mean * centered) / spread, np.zeros((d, d))
+    std = np.array([np.cov(X[has[:, j], j], aweights=weights[has[:, j]]) ** 0.5 if variance else 1 for j in range(d)])
+    Z, covariance = (X - mean * centered) / std, np.zeros((d, d))
     for i, j in np.ndindex(d, d):
         used = has[:, i] & has[:, j] if rows == "pairwise" else has.all(axis=1)
         covariance[i, j] = (weights * Z[:, i] * Z[:, j])[used].sum() / (used.sum() - centered)
-    latent, axes = (part[..., ::-1] for part in np.linalg.eigh(covariance))
-    coeff = axes * spread[:, None]
+    latent, vectors = (part[..., ::-1] for part in np.linalg.eigh(covariance))
+    coeff = vectors * std[:, None]
     signs = np.sign(coeff[abs(coeff).argmax(axis=0), range(d)])
-    score = Z @ axes * signs
+    score = Z @ vectors * signs
     return coeff * signs, score, latent, (score**2 / latent).sum(axis=1), 100 * latent / latent.sum(), mean * centered
 
 
@@ -143,11 +141,11 @@ def test_economy(device):
     close(pcares(X, 6).reconstructed, X, 1e-12)
 
 
-@pytest.mark.parametrize("gap", [False, True])
-def test_a_null_component_adds_nothing_to_tsquared(gap):
+@pytest.mark.parametrize("missing", [False, True])
+def test_a_null_component_adds_nothing_to_tsquared(missing):
     X = (known(50, [3, 2], 4) + 100).astype(np.float32)
-    X[0] = np.nan if gap else X[0]
-    assert np.nansum(pca(X).tsquared) == pytest.approx(2 * (49 - gap), rel=1e-4)
+    X[0] = np.nan if missing else X[0]
+    assert np.nansum(pca(X).tsquared) == pytest.approx(2 * (49 - missing), rel=1e-4)
 
 
 @pytest.mark.parametrize("offset", [0, 1e9])
@@ -171,7 +169,7 @@ def test_newpca_whitens_real_patches(dtype):
     close(white @ white.T / 4000, np.diag([1] * 143 + [0]), 2e-4)
 
 
-GAPS = np.array([[1, 1], [2, 2], [-2, -2], [0.1, np.nan], [np.nan, 0.1], [0.2, np.nan], [np.nan, 0.2]])
+WITH_NAN = np.array([[1, 1], [2, 2], [-2, -2], [0.1, np.nan], [np.nan, 0.1], [0.2, np.nan], [np.nan, 0.2]])
 
 
 @pytest.mark.parametrize(
@@ -185,17 +183,17 @@ GAPS = np.array([[1, 1], [2, 2], [-2, -2], [0.1, np.nan], [np.nan, 0.1], [0.2, n
         (lambda: pca(HALD, VariableWeights=[1, 2]), "4 columns"),
         (lambda: pca(HALD, VariableWeights="std"), "VariableWeights must be"),
         (lambda: pca(HALD[:1]), "1 sample"),
-        (lambda: pca(np.vstack([GAPS, [1, np.inf]])), "infinity at row 7, column 1"),
-        (lambda: pca(GAPS[2:]), "Only 1 row"),
-        (lambda: pca(GAPS[2:], Rows="pairwise"), "too few rows in common"),
-        (lambda: pca(GAPS, Rows="pairwise"), "not positive semidefinite"),
+        (lambda: pca(np.vstack([WITH_NAN, [1, np.inf]])), "infinity at row 7, column 1"),
+        (lambda: pca(WITH_NAN[2:]), "Only 1 row"),
+        (lambda: pca(WITH_NAN[2:], Rows="pairwise"), "too few rows in common"),
+        (lambda: pca(WITH_NAN, Rows="pairwise"), "not positive semidefinite"),
         (lambda: pca(np.c_[HALD, np.full(13, np.nan)]), "Column 4 has 0"),
         (lambda: pcacov(HALD), "square"),
         (lambda: pcacov(np.triu(np.cov(HALD.T))), "not symmetric"),
         (lambda: pcacov([[1, 2], [2, 1]]), "eigenvalue -1"),
         (lambda: pcacov([[1, np.nan], [0, 1]]), "row 0, column 1"),
         (lambda: pcares(HALD, 5), "ndim must be"),
-        (lambda: newpca(GAPS), "row 3, column 1"),
+        (lambda: newpca(WITH_NAN), "row 3, column 1"),
         (lambda: newpca(HALD[:1]), "each column is a sample"),
     ],
 )

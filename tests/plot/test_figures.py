@@ -35,7 +35,7 @@ def legend(ax):
     return {text.get_text(): to_rgb(mark.get_color()) for text, mark in entries}
 
 
-def test_scree_shows_shares_of_the_whole(ax):
+def test_scree_shows_fractions_of_the_whole(ax):
     assert plot.scree(PCA(3).fit(hald()), ax=ax) is ax
     np.testing.assert_allclose([bar.get_height() for bar in ax.patches], LATENT[:3] / LATENT.sum(), atol=1e-6)
     np.testing.assert_allclose(ax.lines[0].get_ydata(), [0.8660, 0.9789, 0.9996], atol=1e-4)
