@@ -165,7 +165,7 @@ def newpca(X: Any, *, device: str = "auto", memory: int | str | None = None) -> 
     # The last component is known to be null, so no arithmetic is spent on finding that out.
     options = Options(min(d - 1, n), center=False, device=device, memory=memory)
     model = fit(patches.T, options)
-    rest = conventions.null_axes(np, model.components, d - model.n_components)
+    rest = conventions.null_components(np, model.components, d - model.n_components)
     components = np.vstack([model.components, rest * conventions.signs(np, rest)])
     variances, whitening_scale = (np.pad(values, (0, len(rest))) for values in (model.variances, model.whitening_scale))
     scores = np.zeros((n, d), model.dtype)
@@ -180,14 +180,14 @@ def _outputs(found: Decomposition, count: int, economy: bool, stored: DType) -> 
     dtype = result_dtype(stored)
     tol = default_tol(stored)
     rank = min(found.dof, len(found.components))
-    whitening_scale = conventions.whitening_scale(np, found.latent**0.5, found.is_nonnull, 0.0)
+    whitening_scale = conventions.whitening_scale(found.latent**0.5, found.is_nonnull, 0.0)
     tsquared = np.einsum("ij,ij,j->i", found.score, found.score, whitening_scale**2, dtype=F64)
     latent = np.concatenate([found.latent[:rank], np.zeros(0 if economy else len(found.mu) - rank)])
     count = min(count, len(latent))
     components = found.components[: min(count, rank)]
     score = found.score[:, : min(count, rank)]
     if count > rank:
-        components = np.vstack([components, conventions.null_axes(np, components, count - rank)])
+        components = np.vstack([components, conventions.null_components(np, components, count - rank)])
         score = np.hstack([score, np.repeat(0 * abs(score[:, :1]), count - rank, axis=1)])  # NaN stays NaN.
     coeff = components * found.divisors
     signs = conventions.signs(np, coeff)

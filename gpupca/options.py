@@ -21,6 +21,7 @@ from gpupca.sources import tensors
 SOLVERS = {name: name for name in ("auto", *get_args(SolverName))} | {"randomized": "krylov", "arpack": "krylov"}
 AMPLE = 2**27  # bytes that a job may take without asking what is free
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+WEIGHT_SLACK = 1 + 1e-12  # Weights that should add up to a whole number may fall just short.
 _FLAGS = (bool, np.bool_)
 
 
@@ -120,7 +121,7 @@ class Options:
 
     def problem(self, dtype: DType, size: SampleSize, weighted: bool = False) -> Problem:
         """Raises if a matrix of this size cannot give what is asked."""
-        n = int(size.n_samples * (1 + 1e-12))  # Weights that should add up to a whole number may fall just short.
+        n = int(size.n_samples * WEIGHT_SLACK)
         d = size.n_features
         if n < 2:
             raise self._too_few_samples(size.n_samples, n, weighted)

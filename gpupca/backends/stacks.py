@@ -36,10 +36,10 @@ class Stacks(Protocol):
     def matmul(self, a: Array, b: Array) -> Array: ...
 
     def eigh(self, matrices: Array) -> tuple[Array, Array]:
-        """Eigenvalues, falling, and their vectors as columns."""
+        """Eigenvalues, descending, and their vectors as columns."""
 
     def svd(self, stack: Array) -> tuple[Array, Array]:
-        """Singular values, falling, and right singular vectors as columns."""
+        """Singular values, descending, and right singular vectors as columns."""
 
     def orthonormalise(self, stack: Array) -> Array:
         """Q of the QR factorisation, up to signs. Columns that depend on earlier ones may come back short."""

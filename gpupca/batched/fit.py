@@ -1,47 +1,161 @@
-"""Fit a batch: chunks of members side by side, then one at a time those that the stacks leave."""
+"""Fit a batch: chunks of members side by side, then one at a time those that the stacked solvers leave."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from operator import add
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from gpupca._types import Array, result_dtype
+from gpupca._types import F64, Array, result_dtype
 from gpupca.backends import devices
 from gpupca.backends.cpu import CPU
 from gpupca.backends.protocol import FLOAT64, Backend, Feed
 from gpupca.backends.stacks import stacks_on
-from gpupca.batched import jacobi
-from gpupca.batched import stacked as ladder
+from gpupca.batched import stacked
 from gpupca.batched.chunk import Chunk
-from gpupca.batched.inputs import Batch, Group, Member, as_index, open_weights
-from gpupca.batched.plan import Plan, fit_seconds, fitting_backend, make_plan, stored_bytes
-from gpupca.batched.result import ALONE, PRODUCTS, SVD, BatchModel, Members
-from gpupca.errors import BadValue, PrecisionError
-from gpupca.fit.run import Retries
-from gpupca.fit.run import fit as fit_model
+from gpupca.batched.eigensolvers import JACOBI_ORDER
+from gpupca.batched.inputs import BadMember, Batch, Group, Member, as_index, member_name, open_weights
+from gpupca.batched.plan import Plan, fit_seconds, fitting_backend, make_plan
+from gpupca.batched.result import INDIVIDUAL_FIT, FittedBatch, Results
+from gpupca.errors import BadValue, Message, PrecisionError
+from gpupca.fit import run
 from gpupca.model import Report
-from gpupca.options import Options, SampleSize
+from gpupca.options import WEIGHT_SLACK, Options, SampleSize
 from gpupca.progress import Progress, progress_bar
 
-_ALONE_SECONDS = 4e-3  # A member whose products take longer repays a plan, and float32 or Krylov, of its own.
+_INDIVIDUAL_SECONDS = 4e-3  # A member whose products take longer repays a plan, and float32 or Krylov, of its own.
+_METHODS = "stacked products", "stacked SVD", "single fits"
+_SAVED = "n_components", "center", "scale", "whiten", "whiten_epsilon", "missing", "tol"  # not those of one machine
 
 
-class BadMember(BadValue):
-    """A NaN or an infinity, with its member's index along the leading axes."""
+def fit(batch: Batch, options: Options, weights: Any = None) -> FittedBatch:
+    group_weights = open_weights(weights, batch)
+    if weights is None or isinstance(options.n_components, (int, np.integer)):  # Refuse before any work.
+        n = batch.max_rows if weights is None else max(batch.n_features, 2)
+        options.problem(batch.dtype, SampleSize(n, n, batch.n_features))
+    retries = run.Retries("batch-fit", options)
+    with devices.Job(batch.like):
+        while True:
+            with retries, progress_bar(options, "fit", batch.bytes) as progress:
+                job = _Job(batch, replace(retries.options, progress=False), progress, weights is not None)
+                for group, theirs in zip(batch.groups, group_weights, strict=True):
+                    plan = job.plan(group, theirs)
+                    retries.peak = plan.bytes
+                    job.fit_group(group, theirs, plan)
+                return job.fitted()
 
-    def __init__(self, value: float, row: int, column: int, member: tuple[int, ...]) -> None:
-        super().__init__(value, row, column)
-        self.member, self.args = member, (value, row, column, member)
 
-    def __str__(self) -> str:
-        return f"{_name(self.member)}: {super().__str__()}"
+class _Job:
+    def __init__(self, batch: Batch, options: Options, progress: Progress | None, weighted: bool) -> None:
+        self.started = perf_counter()
+        self.batch = batch
+        self.options = options
+        self.progress = progress
+        self.backend = fitting_backend(batch, options)
+        self.preprocessing = options.preprocessing(batch.dtype, batch.n_features)
+        self.k = None if options.variance_ratio or options.n_components in (None, "mle") else int(options.n_components)
+        self.passes = 1
+        self.precisions: set[str] = set()  # of the individual fits
 
+        # Parts go straight into place if the number of components is known, and otherwise wait until it is.
+        has_all = options.n_components is None and not weighted and options.missing != "drop"
+        width = min(batch.max_rows, batch.n_features) if has_all else self.k
+        self._results = None if width is None else self._zeros(width)
+        self._waiting: list[tuple[Array, Results]] = []
 
-def _name(index: tuple[int, ...]) -> str:
-    return f"Member {index[0] if len(index) == 1 else index}"
+    def plan(self, group: Group, weights: Group | None) -> Plan:
+        n = max(group.rows, 1)
+        d = self.batch.n_features
+        order = min(n, d)
+        k = self.k or (order if weights is None or self.options.variance_ratio else d)
+        has_weights = weights is not None or group.lengths is not None
+        held = 8 * (6 * order**2 + 6 * k * d + 16 * (d + k) + 4 * n * has_weights)
+        # Jacobi's many sweeps want a chunk that stays in cache; the other solvers want long calls.
+        best = self.backend.block_bytes / (16 if order <= JACOBI_ORDER else 4) / max(order**2, k * d)
+        return make_plan(self.backend, self.options, self.batch, group, n, 48 * n * (d + 1), held, best)
+
+    def fit_group(self, group: Group, weights: Group | None, plan: Plan) -> None:
+        left = self._fit_stacked(group, weights, plan)
+        for at in left:
+            own = None
+            if weights is not None:
+                own = CPU.to_host(weights.read(slice(at, at + 1), slice(0, group.length(at))))[0, :, 0].astype(F64)
+            with _naming(self.batch.index(group.members[at])):
+                model = run.fit(Member(self.batch, group, at, own), self.options, own)
+            self._add(group.members[at : at + 1], Results.of(model))
+            self.passes = max(self.passes, model.report.passes)
+            self.precisions.add(model.report.precision)
+            if self.progress and len(left) == len(group.members):
+                self.progress.advance(group.rows * self.batch.row_bytes)
+
+    def fitted(self) -> FittedBatch:
+        batch = self.batch
+        options = self.options
+        results = self._results or self._zeros(max(part.components.shape[1] for _, part in self._waiting))
+        while self._waiting:
+            results.store(batch.backend, *self._waiting.pop(0))
+        with batch.backend.active():
+            counts = [int((results.method == method).sum()) for method in range(len(_METHODS))]
+            error = float(results.error.max())
+        solver = ", ".join(f"{name} ({count:,})" for name, count in zip(_METHODS, counts, strict=True) if count)
+        precision = " and ".join(sorted(self.precisions.union([FLOAT64.name] * (counts[INDIVIDUAL_FIT] < batch.size))))
+        report = Report(solver, self.backend.name, precision, self.passes, error, perf_counter() - self.started)
+        parameters = {name: np.asarray(getattr(options, name)).tolist() for name in _SAVED}
+        parameters |= {"svd_solver": options.solver} | ({"feature_names": batch.names} if batch.names else {})
+        dtype = result_dtype(batch.dtype)
+        tol = options.tolerance(batch.dtype)
+        return FittedBatch(results, batch.shape, options.center, options.missing, dtype, tol, report, parameters)
+
+    def _fit_stacked(self, group: Group, weights: Group | None, plan: Plan) -> Sequence[int]:
+        """Returns the places in the group of the members that are left."""
+        is_large = fit_seconds(self.backend, group.rows, self.batch.n_features) > _INDIVIDUAL_SECONDS
+        if is_large or plan.bytes > plan.memory or not group.rows or self.options.n_components == "mle":
+            return range(len(group.members))
+
+        def work(backend: Backend, feed: Feed) -> list[int]:
+            return [at for span, raw in feed for at in self._fit_chunk(backend, group, weights, span, raw, plan.step)]
+
+        with self.backend.active():
+            return self.backend.fold(plan.blocks(group, slice(0, group.rows), self.progress), work, add)
+
+    def _fit_chunk(
+        self, backend: Backend, group: Group, given: Group | None, span: slice, raw: Array, step: int
+    ) -> Sequence[int]:
+        xp = backend.xp
+        _, n, d = raw.shape
+        n_samples = n
+        weights = None
+        if given is not None:
+            weights = backend.asarray(given.read(span, slice(0, n)))
+            n_samples = d if n >= d else float(weights.sum(axis=1, dtype=F64).max()) * WEIGHT_SLACK
+        elif group.lengths is not None:
+            weights = (xp.arange(n) < backend.asarray(group.lengths[span])[:, None])[..., None]
+        steps = self.preprocessing
+        if not isinstance(steps.scale, bool):
+            steps = replace(steps, scale=backend.asarray(steps.scale))
+        width = self.k or int(min(n if self.options.variance_ratio or not n_samples >= 1 else n_samples, d))
+        with suppress(np.linalg.LinAlgError):
+            part = stacked.solve(Chunk(stacks_on(backend), raw, weights, steps, step), self.options, width)
+            self._add(group.members[span], part)
+            return (span.start + xp.flatnonzero(part.method == INDIVIDUAL_FIT)).tolist()
+        return range(span.start, span.stop)
+
+    def _zeros(self, k: int) -> Results:
+        batch = self.batch
+        with batch.backend.active():
+            return Results.zeros(batch.backend.xp, batch.size, k, batch.n_features, self.options.scale is not False)
+
+    def _add(self, places: Array, part: Results) -> None:
+        backend = self.batch.backend
+        if self._results:
+            return self._results.store(backend, as_index(places), part)
+        part = part.narrowed(int(part.n_components.max()))
+        with backend.active():
+            moved = Results(*(None if array is None else backend.asarray(array) for array in part))
+        return self._waiting.append((as_index(places), moved))
 
 
 @contextmanager
@@ -51,144 +165,4 @@ def _naming(index: tuple[int, ...]) -> Iterator[None]:
     except BadValue as bad:
         raise BadMember(bad.value, bad.row, bad.column, index) from None
     except (ValueError, PrecisionError) as error:
-        raise type(error)(f"{_name(index)}: {error}") from error
-
-
-def fit(batch: Batch, options: Options, weights: Any = None) -> BatchModel:
-    retries = Retries("batch-fit", options)
-    with devices.Job(batch.like):
-        while True:
-            with retries:
-                return _fit(batch, weights, retries)
-
-
-def _fit(batch: Batch, weights: Any, retries: Retries) -> BatchModel:
-    options = retries.options
-    started, groups = perf_counter(), list(zip(batch.groups, open_weights(weights, batch), strict=True))
-    if weights is None or isinstance(options.n_components, (int, np.integer)):  # Refuse before any work.
-        rows = max(group.rows for group in batch.groups) if weights is None else max(batch.columns, 2)
-        options.problem(batch.dtype, SampleSize(rows, rows, batch.columns))
-    backend = fitting_backend(batch, options)
-    with progress_bar(options, "fit", stored_bytes(batch)) as progress:
-        job = _Job(batch, replace(options, progress=False), backend, progress, weights is not None)
-        for group, theirs in groups:
-            job.fit_group(group, theirs, retries)
-    with batch.home.active():
-        members = job.results.gathered()
-        counts = [int((members.precision == precision).sum()) for precision in (PRODUCTS, SVD, ALONE)]
-        error = float(members.error.max())
-    ways = zip(("stacked products", "stacked SVD", "single fits"), counts, strict=True)
-    solver = ", ".join(f"{name} ({count:,})" for name, count in ways if count)
-    precision = " and ".join(sorted(job.precisions | ({FLOAT64.name} if counts[ALONE] < batch.size else set())))
-    report = Report(solver, backend.name, precision, job.passes, error, perf_counter() - started)
-    dtype, tol = result_dtype(batch.dtype), options.tolerance(batch.dtype)
-    return BatchModel(members, batch.shape, options.center, options.missing, dtype, tol, report, _parameters(options))
-
-
-def _parameters(options: Options) -> dict[str, Any]:
-    """The settings that are worth saving: those that do not describe one machine."""
-    names = ("n_components", "center", "scale", "whiten", "whiten_epsilon", "missing", "tol")
-    return {name: np.asarray(getattr(options, name)).tolist() for name in names} | {"svd_solver": options.solver}
-
-
-class _Results:
-    """Parts go straight into place if the number of components is known, and otherwise wait until it is."""
-
-    def __init__(self, batch: Batch, k: int | None, scaled: bool) -> None:
-        self.batch, self.scaled = batch, scaled
-        self._whole = None if k is None else self._zeros(k)
-        self._parts: list[tuple[Array, Members]] = []
-
-    def _zeros(self, k: int) -> Members:
-        with self.batch.home.active():
-            return Members.zeros(self.batch.home.xp, self.batch.size, k, self.batch.columns, self.scaled)
-
-    def add(self, places: Array, part: Members) -> None:
-        home, places = self.batch.home, as_index(places)
-        if self._whole is not None:
-            return self._whole.store(home, places, part)
-        part = part.narrowed(int(part.components.max()))
-        with home.active():
-            return self._parts.append((places, Members(*(a if a is None else home.asarray(a) for a in part))))
-
-    def gathered(self) -> Members:
-        if self._whole is None:
-            self._whole = self._zeros(max(part.axes.shape[1] for _, part in self._parts))
-            self._parts.reverse()
-            while self._parts:
-                self._whole.store(self.batch.home, *self._parts.pop())
-        return self._whole
-
-
-class _Job:
-    def __init__(
-        self, batch: Batch, options: Options, backend: Backend, progress: Progress | None, weighted: bool
-    ) -> None:
-        self.batch, self.options, self.backend, self.progress = batch, options, backend, progress
-        self.preprocessing = options.preprocessing(batch.dtype, batch.columns)
-        self.k = None if options.variance_ratio or options.n_components in (None, "mle") else int(options.n_components)
-        known = self.k
-        if options.n_components is None and not weighted and options.missing != "drop":
-            known = min(max(group.rows for group in batch.groups), batch.columns)
-        self.results = _Results(batch, known, options.scale is not False)
-        self.passes, self.precisions = 1, set[str]()
-
-    def fit_group(self, group: Group, weights: Group | None, retries: Retries) -> None:
-        plan = self._plan(group, weights, self.options)
-        retries.peak = plan.bytes
-        left = self._side_by_side(group, weights, plan)
-        for at in left:
-            own = None if weights is None else CPU.to_host(weights.read(slice(at, at + 1), slice(0, group.length(at))))
-            own = None if own is None else own[0, :, 0].astype(np.float64)
-            with _naming(self.batch.index(group.members[at])):
-                model = fit_model(Member(self.batch, group, at, own), self.options, own)
-            self.results.add(group.members[at : at + 1], Members.of(model))
-            self.passes = max(self.passes, model.report.passes)
-            self.precisions.add(model.report.precision)
-            if self.progress and len(left) == len(group.members):
-                self.progress.advance(group.rows * self.batch.columns * self.batch.dtype.itemsize)
-
-    def _plan(self, group: Group, weights: Group | None, options: Options) -> Plan:
-        n, d = max(group.rows, 1), self.batch.columns
-        order = min(n, d)
-        k = self.k or (order if weights is None or options.variance_ratio else d)
-        held = 8 * (
-            6 * order**2 + 6 * k * d + 16 * (d + k) + 4 * n * (weights is not None or group.lengths is not None)
-        )
-        # Jacobi's many sweeps want a chunk that stays in cache; the other solvers want long calls.
-        best = self.backend.block_bytes / (16 if order <= jacobi.LARGEST_ORDER else 4) / max(order**2, k * d)
-        return make_plan(self.backend, options, self.batch, group, n, 48 * n * (d + 1), held, best)
-
-    def _side_by_side(self, group: Group, weights: Group | None, plan: Plan) -> Any:
-        """Returns the places in the group of the members that are left."""
-        n, d, backend = group.rows, self.batch.columns, self.backend
-        large = fit_seconds(backend, n, d) > _ALONE_SECONDS or plan.bytes > plan.memory
-        if large or not n or self.options.n_components == "mle":
-            return range(len(group.members))
-
-        def work(backend: Backend, feed: Feed) -> list[int]:
-            return [at for span, raw in feed for at in self._fit_chunk(backend, group, weights, span, raw, plan.step)]
-
-        blocks = plan.blocks(group, slice(0, n), self.progress, d * self.batch.dtype.itemsize)
-        with backend.active():
-            return backend.fold(blocks, work, lambda first, second: first + second)
-
-    def _fit_chunk(
-        self, backend: Backend, group: Group, given: Group | None, span: slice, raw: Array, step: int
-    ) -> Any:
-        preprocessing, (n, d) = self.preprocessing, raw.shape[1:]
-        xp, samples, weights = backend.xp, n, None
-        if given is not None:
-            weights = backend.asarray(given.read(span, slice(0, n)))
-            samples = d if n >= d else float(weights.sum(axis=1, dtype=np.float64).max()) * (1 + 1e-12)
-        elif group.lengths is not None:
-            weights = (xp.arange(n) < backend.asarray(group.lengths[span])[:, None])[..., None]
-        if not isinstance(preprocessing.scale, bool):
-            preprocessing = replace(preprocessing, scale=backend.asarray(preprocessing.scale))
-        width = self.k or (min(n, d) if self.options.variance_ratio or not samples >= 1 else int(min(samples, d)))
-        chunk = Chunk(stacks_on(backend), raw, weights, preprocessing, self.options.missing, step)
-        with suppress(np.linalg.LinAlgError):
-            part = ladder.solve(chunk, self.options, width)
-            self.results.add(group.members[span], part)
-            return (span.start + xp.flatnonzero(part.precision == ALONE)).tolist()
-        return range(span.start, span.stop)
+        raise type(error)(Message(f"{member_name(index)}: ", str(error))) from error

@@ -1,22 +1,24 @@
-"""A fitted batch: the fields of a model, with one more axis, on the device that held the data."""
+"""A fitted batch: a model whose arrays have one more axis, on the device that held the data."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca._types import Array, DType
+from gpupca._types import Array, DType, Missing, Whiten
+from gpupca.backends import devices
 from gpupca.backends.cpu import CPU
 from gpupca.backends.protocol import Backend
-from gpupca.batched.inputs import home_of
 from gpupca.files import PathLike
 from gpupca.model import Model, Report, file
+from gpupca.preprocess.steps import Preprocessing
 from gpupca.sources import tensors
+from gpupca.sources.base import ALL
 
-PRODUCTS, SVD, ALONE = range(3)  # the rungs: stacked products, stacked SVD, and the engine's own fit
+STACKED_EIGH, STACKED_SVD, INDIVIDUAL_FIT = range(3)  # the values of `rung_`
 
-# Each array's shape after the axis of members, in components (k) and features (d), and its type.
-_FIELDS = {
+# In the order of `Results`: each array's key in the file, its shape in components (k) and features (d), and its type.
+_ARRAYS = {
     "axes": ("kd", np.float64),
     "deviations": ("k", np.float64),
     "live": ("k", np.bool_),
@@ -32,117 +34,130 @@ _FIELDS = {
 _SETTINGS = ("shape", "center", "missing", "tol", "parameters")
 
 
-class Members(NamedTuple):
-    """As in `Model`, with zeros beyond each member's own number of components."""
+class Results(NamedTuple):
+    """What was found for each member, along the first axis. Entries beyond a member's own k are 0."""
 
-    axes: Array
+    components: Array
     component_std: Array
     is_nonnull: Array
     mean: Array
-    spread: Array
-    scale: Array | None
-    discarded: Array  # the variance that is left out
-    count: Array
-    components: Array
-    precision: Array
+    feature_std: Array
+    divisors: Array  # or None
+    tail_variance: Array
+    n_samples: Array
+    n_components: Array
+    method: Array  # STACKED_EIGH, STACKED_SVD or INDIVIDUAL_FIT
     error: Array
 
     @classmethod
-    def zeros(cls, xp: Any, members: int, k: int, d: int, scaled: bool) -> "Members":
+    def zeros(cls, xp: Any, n_members: int, k: int, d: int, scaled: bool) -> "Results":
         sizes = {"k": k, "d": d}
         arrays = (
-            xp.zeros((members, *map(sizes.get, letters)), dtype) if scaled or name != "scale" else None
-            for name, (letters, dtype) in _FIELDS.items()
+            xp.zeros((n_members, *map(sizes.get, letters)), dtype) if scaled or key != "scale" else None
+            for key, (letters, dtype) in _ARRAYS.items()
         )
         return cls(*arrays)
 
     @classmethod
-    def of(cls, model: Model) -> "Members":
-        numbers = model.tail_norms[0], model.n_samples, model.n_components, ALONE, model.report.error_estimate
-        arrays = (
-            model.components,
-            model.component_std,
-            model.is_nonnull,
-            model.mean,
-            model.feature_std,
-            model.scale,
-            *numbers,
-        )
-        return cls(*(None if array is None else np.asarray(array)[None] for array in arrays))
+    def of(cls, model: Model) -> "Results":
+        arrays = model.components, model.component_std, model.is_nonnull, model.mean, model.feature_std, model.scale
+        numbers = model.tail_norms[0], model.n_samples, model.n_components, INDIVIDUAL_FIT, model.report.error_estimate
+        return cls(*(None if value is None else np.asarray(value)[None] for value in (*arrays, *numbers)))
 
-    def narrowed(self, k: int) -> "Members":
+    def narrowed(self, k: int) -> "Results":
         """With room for only `k` components."""
-        if k == self.axes.shape[1]:
+        if k == self.components.shape[1]:
             return self
-        return self._replace(
-            **{name: getattr(self, name)[:, :k].copy() for name in ("axes", "component_std", "is_nonnull")}
-        )
+        return Results._make([array[:, :k].copy() for array in self[:3]] + list(self[3:]))
 
-    def store(self, home: Backend, places: Array, part: "Members") -> None:
-        with home.active():
+    def store(self, backend: Backend, places: Array, part: "Results") -> None:
+        with backend.active():
             for whole, piece in zip(self, part, strict=True):
-                if whole is not None and piece is not None:
-                    whole[(places, *map(slice, piece.shape[1:]))] = home.asarray(piece)
+                if whole is not None:
+                    whole[(places, *map(slice, piece.shape[1:]))] = backend.asarray(piece)
 
 
 @dataclass(frozen=True, eq=False)
-class BatchModel:
-    members: Members  # in the order of the flattened batch
+class FittedBatch:
+    results: Results  # in the order of the flattened batch
     shape: tuple[int, ...]  # the leading axes
     center: bool
-    missing: str
+    missing: Missing
     dtype: DType  # of results
     tol: float
     report: Report
     parameters: dict[str, Any] = field(default_factory=dict)  # the estimator's settings, as JSON values
 
     @property
-    def home(self) -> Backend:
-        return home_of(tensors.device_id(self.members.axes))
+    def backend(self) -> Backend:
+        return devices.backend_of(tensors.device_id(self.results.components))
+
+    def model(
+        self, places: Array = ALL, backend: Backend | None = None, whiten: Whiten = False, epsilon: float = 0.0
+    ) -> Model:
+        """Of these members, on that device."""
+        with self.backend.active():
+            parts: list[Array] = [None if array is None else array[places] for array in self.results[:-2]]
+        if backend:
+            parts = [None if part is None else backend.asarray(part) for part in parts]
+        components, component_std, is_nonnull, mean, std, divisors, tail_variance, n_samples, n_components = parts
+        return Model(
+            components=components,
+            component_std=component_std,
+            is_nonnull=is_nonnull,
+            tail_norms=tail_variance[:, None],
+            preprocessing=Preprocessing(self.dtype, self.missing, self.center, mean=mean, std=std, divisors=divisors),
+            n_samples=n_samples[:, None],
+            whiten=whiten,
+            whiten_epsilon=epsilon,
+            dtype=self.dtype,
+            tol=self.tol,
+            feature_names=self.parameters.get("feature_names"),
+            report=self.report,
+            n_kept=n_components,
+        )
+
+    def to_data(self) -> dict[str, Any]:
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        settings |= {"dtype": self.dtype.name, "report": asdict(self.report)}
+        arrays = {key: array for key, array in zip(_ARRAYS, self.results, strict=True) if array is not None}
+        return {"settings": settings, "arrays": arrays}
+
+    @classmethod
+    def from_data(cls, settings: dict[str, Any], arrays: dict[str, Any]) -> "FittedBatch":
+        return cls(
+            Results(*map(arrays.get, _ARRAYS)),
+            tuple(map(int, settings["shape"])),
+            bool(settings["center"]),
+            settings["missing"],
+            np.dtype(settings["dtype"]),
+            float(settings["tol"]),
+            file.read_report(settings["report"]),
+            dict(settings["parameters"]),
+        )
+
+    def save(self, path: PathLike) -> None:
+        data = self.to_data()
+        with self.backend.active():
+            arrays = {key: CPU.to_host(array) for key, array in data["arrays"].items()}
+        file.write(path, data["settings"], arrays | {file.BATCH_MARK: np.True_})
 
 
-def save(model: BatchModel, path: PathLike) -> None:
-    data = to_data(model)
-    with model.home.active():
-        arrays = {key: CPU.to_host(array) for key, array in data["arrays"].items()}
-    file.write(path, data["settings"], arrays | {file.BATCH_MARK: np.True_})
+def load(path: PathLike) -> FittedBatch:
+    return file.read(path, _checked, {*_ARRAYS, *_SETTINGS, "dtype", "report", file.BATCH_MARK})
 
 
-def to_data(model: BatchModel) -> dict[str, Any]:
-    settings = {name: getattr(model, name) for name in _SETTINGS}
-    settings |= {"dtype": model.dtype.name, "report": asdict(model.report)}
-    arrays = {key: array for key, array in zip(_FIELDS, model.members, strict=True) if array is not None}
-    return {"settings": settings, "arrays": arrays}
-
-
-def load(path: PathLike) -> BatchModel:
-    return file.read(path, _from_file, {*_FIELDS, *_SETTINGS, "dtype", "report", file.BATCH_MARK})
-
-
-def _from_file(settings: dict[str, Any], stored: Any) -> BatchModel:
-    arrays = {name: stored[name] for name in _FIELDS if name != "scale" or settings["parameters"]["scale"] is not False}
-    shape = tuple(map(int, settings["shape"]))
-    sizes = dict(zip("mkd", arrays["axes"].shape, strict=True)) | {"m": int(np.prod(shape))}
-    for name, array in arrays.items():
-        letters, dtype = _FIELDS[name]
-        file.check_array(name, array, tuple(sizes[letter] for letter in "m" + letters), np.dtype(dtype).kind)
+def _checked(settings: dict[str, Any], stored: Any) -> FittedBatch:
+    arrays = {key: stored[key] for key in _ARRAYS if key != "scale" or settings["parameters"]["scale"] is not False}
+    n_members = int(np.prod(tuple(map(int, settings["shape"]))))
+    sizes = dict(zip("mkd", arrays["axes"].shape, strict=True)) | {"m": n_members}
+    for key, array in arrays.items():
+        letters, dtype = _ARRAYS[key]
+        file.check_array(key, array, tuple(sizes[letter] for letter in "m" + letters), np.dtype(dtype).kind)
     file.check_values(arrays)
     file.check_settings(settings)
     if (arrays["count"] <= 1).any():
         raise ValueError("count is not above 1")
     if ((arrays["components"] < 0) | (arrays["components"] > sizes["k"])).any():
         raise ValueError("components does not match the axes")
-    return from_data(settings, arrays)
-
-
-def from_data(settings: dict[str, Any], arrays: dict[str, Any]) -> BatchModel:
-    return BatchModel(
-        Members(*map(arrays.get, _FIELDS)),
-        tuple(map(int, settings["shape"])),
-        bool(settings["center"]),
-        str(settings["missing"]),
-        np.dtype(settings["dtype"]),
-        float(settings["tol"]),
-        file.read_report(settings["report"]),
-        dict(settings["parameters"]),
-    )
+    return FittedBatch.from_data(settings, arrays)

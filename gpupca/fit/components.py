@@ -30,7 +30,7 @@ def orthonormalise(components: HostArray, tol: float, low_precision: bool) -> No
 
 
 def complete(components: HostArray, n_found: int) -> None:
-    """Fill the rows from `n_found` on with the same null components as `conventions.null_axes` gives."""
+    """Fill the rows from `n_found` on with the same null components as `conventions.null_components` gives."""
     random = conventions.null_random()
     for row in components[n_found:]:
         for block in _column_blocks(row[None]):

@@ -12,13 +12,12 @@ from gpupca.backends.protocol import FLOAT64
 from gpupca.fit.accuracy import Components, make_model
 from gpupca.model import Model, Report, conventions
 from gpupca.options import Options, SampleSize
-from gpupca.preprocess.moments import Moments
+from gpupca.preprocess.moments import SAFE_SQUARES, Moments
 
 MAX_FEATURES = 64
 MAX_VALUES = 2**19  # and a quarter as many where float32 would do, since the general way then uses that
 BYTES_PER_VALUE = 32  # of working memory, at most
 _WORST_ERROR = 2.0**-45  # of float64 products and their eigenvalues, over the trace
-_SMALLEST, _LARGEST = 1e-200, 1e200  # sums of squares that are safe from underflow and overflow
 
 
 def fit_small(X: HostArray, options: Options, names: Sequence[str] | None) -> Model | None:
@@ -33,7 +32,7 @@ def fit_small(X: HostArray, options: Options, names: Sequence[str] | None) -> Mo
         block, sums = CPU.shift_and_sum(X, shift, F64)
         matrix = CPU.syrk(block, FLOAT64)
         moments = Moments(problem.preprocessing, n, shift, sums, matrix.diagonal().copy())
-        if not (moments.squares.min() > _SMALLEST and moments.squares.max() < _LARGEST):
+        if not (moments.squares.min() > 1 / SAFE_SQUARES and moments.squares.max() < SAFE_SQUARES):
             return None
         matrix -= sums[:, None] * (sums / n)
         total = float(moments.finish_scatter(CPU, matrix).trace())
@@ -43,7 +42,7 @@ def fit_small(X: HostArray, options: Options, names: Sequence[str] | None) -> Mo
         # Far above the rounding of the stored values, no component is null, and none depends on their last digits.
         uncentred_total = total + n * float(moments.scaled(shift) @ moments.scaled(shift))
         stored_error = max(4 * storage_eps(X.dtype), storage_eps(F64) / problem.tol) ** 2 * uncentred_total
-        is_clear = values[k - 1] > max(_WORST_ERROR * total / problem.tol, stored_error, _SMALLEST)
+        is_clear = values[k - 1] > max(_WORST_ERROR * total / problem.tol, stored_error, 1 / SAFE_SQUARES)
         if not (is_clear and abs((vectors * values) @ vectors.T - matrix).max() <= _WORST_ERROR * values[0]):
             return None
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from gpupca._types import Array, DType, storage_eps
 
-FLOOR = 1e-12  # deviations below this share of the largest are null
-_TIE = 1e-5
-_ORTHONORMAL = 1e-9
+FLOOR = 1e-12  # A standard deviation below this fraction of the largest is null.
+_TIE = 1e-5  # Entries this close to the largest count as largest.
+CHECKSUM = 1e-9  # the error that shows a factorisation to have failed
 _NULL_SEED = 1901
 _ROWS_PER_FEATURE = 20  # from which a sample's variances can stand for the true ones
 _CHEAP_ORDER = 512  # up to which all the eigenvalues cost little more than a few
@@ -20,9 +20,9 @@ def allowed_error(component_std: Array, tol: float) -> Array:
     return tol * component_std + FLOOR * component_std[..., :1]
 
 
-def n_components_for_ratio(variances: Array, total: Array, share: float) -> Array:
-    """The fewest components that hold at least this share of `total`; one more than are given if they fall short."""
-    return 1 + (variances.cumsum(axis=-1) < (share - 1e-14) * total).sum(axis=-1)
+def n_components_for_ratio(variances: Array, total: Array, ratio: float) -> Array:
+    """The fewest components that hold at least this ratio of `total`; one more than are given if they fall short."""
+    return 1 + (variances.cumsum(axis=-1) < (ratio - 1e-14) * total).sum(axis=-1)
 
 
 def is_undersampled(n: float, d: int) -> bool:
@@ -35,30 +35,28 @@ def needs_spectrum(n: float, d: int) -> bool:
     return is_undersampled(n, d) and min(n, d) <= _CHEAP_ORDER
 
 
-def signs(xp: Any, axes: Array) -> Array:
-    """What to multiply each axis (row) by, so that the first of its largest entries is positive."""
-    high, low = axes.max(axis=-1, keepdims=True), -axes.min(axis=-1, keepdims=True)
+def signs(xp: Any, components: Array) -> Array:
+    """What to multiply each component (row) by, so that the first of its largest entries is positive."""
+    high = components.max(axis=-1, keepdims=True)
+    low = -components.min(axis=-1, keepdims=True)
     least = (1 - _TIE) * xp.maximum(high, low)  # of the entries that count as largest
     flips = high < least
     if (tied := ((low >= least) & (high >= least) & (low > 0))[..., 0]).any():
-        rows = axes[tied]
+        rows = components[tied]
         first = (abs(rows) >= least[tied]).argmax(axis=-1)
         flips[tied] = xp.take_along_axis(rows, first[:, None], axis=-1) < 0
-    return 1 - 2 * flips.astype(axes.dtype)
+    return 1 - 2 * flips.astype(components.dtype)
 
 
-def null_level(xp: Any, component_std: Array, magnitudes: Array, dtype: DType, n: Array, d: int) -> Array:
-    """The deviation at or below which a component is null.
-
-    `magnitudes` is, for each, the root mean square of the stored values that it is made of.
-    """
-    return xp.maximum(storage_eps(dtype) * (1 + (d / n) ** 0.5) * magnitudes, FLOOR * component_std[..., :1])
+def null_level(xp: Any, component_std: Array, rms: Array, dtype: DType, n: Array, d: int) -> Array:
+    """The standard deviation at or below which a component is null, given the `rms` of its stored values."""
+    return xp.maximum(storage_eps(dtype) * (1 + (d / n) ** 0.5) * rms, FLOOR * component_std[..., :1])
 
 
 def is_reported(xp: Any, component_std: Array, level: Array, total: Array, tol: float) -> Array:
-    """Which components keep the variance and the axis that were found. The others, at the end, get 0 and null axes.
+    """Which components keep the variance and direction that were found. The others, at the end, get 0 and fixed ones.
 
-    A null one keeps them before a live one, or if it holds a share of the total, as the rounding of float32 times can.
+    A null one is kept before a non-null one, or if it counts in the total, as the rounding of float32 times can.
     """
 
     def from_here_on(values: Array) -> Array:
@@ -69,11 +67,13 @@ def is_reported(xp: Any, component_std: Array, level: Array, total: Array, tol: 
 
 
 def null_random() -> np.random.Generator:
-    """Its normal numbers, row by row, are the fixed matrix that null axes are made from."""
+    """Its normal numbers, row by row, are the fixed matrix that null components are made from."""
     return np.random.default_rng(_NULL_SEED)
 
 
-def null_axes(xp: Any, others: Array, count: int, orthonormalise: Callable[[Array], Array] | None = None) -> Array:
+def null_components(
+    xp: Any, others: Array, count: int, orthonormalise: Callable[[Array], Array] | None = None
+) -> Array:
     """`count` orthonormal rows at right angles to the rows of `others`, the same whatever found those.
 
     `orthonormalise` stands in for the Q of `xp.linalg.qr`.
@@ -85,23 +85,23 @@ def null_axes(xp: Any, others: Array, count: int, orthonormalise: Callable[[Arra
     return (orthonormalise(columns) if orthonormalise else xp.linalg.qr(columns)[0]).swapaxes(-1, -2)
 
 
-def whitening_scale(xp: Any, component_std: Array, is_nonnull: Array, epsilon: float) -> Array:
+def whitening_scale(component_std: Array, is_nonnull: Array, epsilon: float) -> Array:
     """What each score is multiplied by: 0 for a null component."""
-    return is_nonnull / (xp.hypot(component_std, epsilon**0.5) + ~is_nonnull)
+    return is_nonnull / (((component_std**2 + epsilon) ** 0.5 if epsilon else component_std) + ~is_nonnull)
 
 
 def float32_suffices(terms: Array, component_std: Array, tol: float) -> Array:
-    """Whether float32 can add up terms of this size to a score of this deviation, well within `tol`."""
+    """Whether float32 can add up terms of this size to a score of this standard deviation, well within `tol`."""
     return 2.0**-20 * terms <= tol * component_std
 
 
-def float32_holds(values: Array, tol: float, yardstick: Array | None = None) -> bool:
-    """Whether float32 loses less than `tol` of each value, or of its `yardstick`."""
+def float32_holds(values: Array, tol: float, reference: Array | None = None) -> bool:
+    """Whether float32 loses less than `tol` of each value, or of its `reference`."""
     narrow = values.astype(np.float32)
-    if yardstick is None:
+    if reference is None:
         held = abs(narrow - values) <= 2.0**-23 * abs(values)
     else:
-        held = (2.0**-24 * abs(values) <= tol * yardstick) | (narrow == values)
+        held = (2.0**-24 * abs(values) <= tol * reference) | (narrow == values)
     return bool(float32_suffices(1, 1, tol) and held.all())
 
 
@@ -114,6 +114,9 @@ def power_norms(values: Array, weights: Array = 1.0) -> Array:
     return top * (weights * (values / top) ** powers[:, None]).sum(axis=1) ** (1 / powers)
 
 
-def are_orthonormal(vectors: Array) -> bool:
+def are_orthonormal(vectors: Array) -> Array:
     """Of columns, by a checksum. A GPU's solver can fail without an error, leaving zeros or NaN."""
-    return not vectors.size or float(abs(vectors.sum(axis=1) @ vectors - 1).max()) < _ORTHONORMAL
+    if not vectors.size:
+        return True
+    checksums = (vectors.sum(axis=-1, keepdims=True) * vectors).sum(axis=-2)
+    return abs(checksums - 1).max(axis=-1) < CHECKSUM

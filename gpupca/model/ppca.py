@@ -54,7 +54,7 @@ def precision(model: Model) -> HostArray:
     """The inverse of `covariance` over the directions that have any variance."""
     noise = model.noise_variance
     across = 1 / noise if noise > least_variance(model) else 0.0
-    along = conventions.whitening_scale(np, model.component_std, model.is_nonnull, 0.0) ** 2
+    along = conventions.whitening_scale(model.component_std, model.is_nonnull, 0.0) ** 2
     return _matrix(model, along, across, 1 / model.divisors)
 
 

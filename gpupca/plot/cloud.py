@@ -50,7 +50,7 @@ def draw_scores(ax: Axes, cloud: Cloud) -> None:
 def draw_biplot(ax: Axes, cloud: Cloud, top: int) -> None:
     """Gabriel's: a point times an arrow is that row's prepared value of that feature, as two components hold it."""
     model, pair, names = cloud.model, list(cloud.columns), Names(ax)
-    _draw(ax, cloud, conventions.whitening_scale(np, model.component_std, model.is_nonnull, 0.0), names)
+    _draw(ax, cloud, conventions.whitening_scale(model.component_std, model.is_nonnull, 0.0), names)
     chosen = np.argsort(-np.hypot(*model.components[pair]), kind="stable")[:top]
     arrows = model.components[pair][:, chosen].T * model.component_std[pair]
     corners = ax.dataLim.get_points()

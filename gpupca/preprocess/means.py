@@ -30,7 +30,7 @@ def fit_steps(reader: BlockReader, weights: HostArray | None, missing: Missing) 
     row_weights = None if weights is None else RowValues(weights)
     mean = _observed_mean(reader, row_weights, has_missing)
     fill = mean.astype(F32) if missing == "drop" and fits_float32(dtype) else mean  # Dropped rows have no weight.
-    shift = representable_shift(np, mean, dtype)
+    shift = representable_shift(mean, dtype)
     return BlockSteps(dtype, shift, fill=fill if has_missing else None, weights=row_weights), weights
 
 
@@ -127,7 +127,7 @@ def sparse_moments(reader: BlockReader, steps: BlockSteps, n_samples: float) -> 
     """Shift, sums and squares of a sparse matrix. Only a nearly full column can have a mean that needs a shift."""
     sums, squares = _sparse_sums(reader, replace(steps, shift=None))
     needs_shift = sums * (sums / n_samples) * (1 + 1 / SMALL_MEAN) > squares
-    shift = representable_shift(np, np.where(needs_shift, sums / n_samples, 0), steps.storage_dtype)
+    shift = representable_shift(np.where(needs_shift, sums / n_samples, 0), steps.storage_dtype)
     if needs_shift.any():
         sums, squares = _sparse_sums(reader, replace(steps, shift=shift))
     return shift, sums, squares

@@ -10,6 +10,7 @@ from gpupca.backends.protocol import Backend
 from gpupca.errors import PrecisionError
 from gpupca.preprocess.steps import Preprocessing
 
+SAFE_SQUARES = 1e200  # Sums of squares between this and its inverse neither overflow nor underflow.
 _MAX_TOTAL = 1e300
 _TOTAL_MARGIN = 1e24  # above underflow, so that a component 1e-12 of the first is still clear of it
 _COLUMN_MARGIN = 1e8  # likewise for one column's sum of squares
@@ -23,7 +24,7 @@ class Moments:
     """
 
     preprocessing: Preprocessing
-    n_samples: float  # the total weight
+    n_samples: Array  # the total weight: a number, or (..., 1)
     shift: Array
     sums: Array
     squares: Array

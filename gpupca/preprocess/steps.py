@@ -11,8 +11,6 @@ A step that is not linear, such as a logarithm, is a field of `Preprocessing` an
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from gpupca._types import F32, F64, Array, DType, HostArray, Missing, fits_float32, is_integer, is_long, is_sparse
 from gpupca.backends.protocol import Backend
 from gpupca.sources.base import ALL, RowValues
@@ -26,7 +24,7 @@ _SAFE_SHIFT = 2**50  # Integers near a smaller shift are exact in float64.
 
 @dataclass(frozen=True, eq=False)
 class Preprocessing:
-    """The steps, in the order in which they run. The arrays are (d,), and are set by a fit."""
+    """The steps, in the order in which they run. The arrays are (d,), or (members, d) in a batch; a fit sets them."""
 
     storage_dtype: DType
     missing: Missing = "raise"
@@ -39,15 +37,15 @@ class Preprocessing:
 
     def for_new_rows(self, dtype: DType, sparse: bool, columns: slice = ALL) -> tuple["BlockSteps", HostArray]:
         """The steps for blocks of these columns, and the scaled offset from their shift to the centre."""
-        mean = self.mean[columns]
-        centre = mean if self.center else np.zeros_like(mean)
+        mean = self.mean[..., columns]
+        centre = mean * self.center
         # A shift would fill a sparse column, so only one whose mean shows it to be nearly full gets one.
         is_shifted = centre**2 > SMALL_MEAN * self.std[columns] ** 2 if sparse else True
-        shift = representable_shift(np, centre * is_shifted, dtype)
+        shift = representable_shift(centre * is_shifted, dtype)
         offset = centre - shift
         if self.center and self.mean_remainder is not None:
             offset += self.mean_remainder[columns]
-        factor = None if self.divisors is None else 1 / self.divisors[columns]
+        factor = None if self.divisors is None else 1 / self.divisors[..., columns]
         fill = mean if self.missing == "mean" and not is_integer(dtype) else None
         steps = BlockSteps(dtype, shift if shift.any() else None, factor, fill)
         return steps, offset if factor is None else offset * factor
@@ -92,9 +90,9 @@ class BlockPreprocessor:
         if self.fill is None:
             return raw
         xp = self.backend.xp
-        fill = self.fill[columns]
+        fill = self.fill[..., columns]
         if not is_sparse(raw):
-            return xp.where(xp.isnan(raw), fill, raw)
+            return xp.where(xp.isnan(raw), fill[..., None, :], raw)
         raw = raw.tocsr()
         return with_values(raw, xp.where(xp.isnan(raw.data), fill[raw.indices], raw.data))
 
@@ -126,14 +124,14 @@ class BlockPreprocessor:
     def unweighted(self, raw: Array, columns: slice = ALL) -> Array:
         """`(values - shift) * factor`. A sparse block stays sparse, and nothing is copied without need."""
         block = self.values(raw, columns)
-        shift = None if self.shift is None else self.shift[columns]
-        factor = None if self.factor is None else self.factor[columns]
+        shift = None if self.shift is None else self.shift[..., columns]
+        factor = None if self.factor is None else self.factor[..., columns]
         if is_sparse(block):
             return self._unweighted_sparse(block, shift, factor)
         if shift is None:
             if factor is None and block.dtype == self.dtype:
                 return block
-            shift = self.backend.xp.zeros(block.shape[1], self.exact_dtype)
+            shift = self.backend.xp.zeros(block.shape[-1], self.exact_dtype)
         return self.backend.shift(*self._within_float64(block, shift), factor, self.dtype)
 
     def _unweighted_sparse(self, block: Array, shift: Array | None, factor: Array | None) -> Array:
@@ -154,13 +152,13 @@ class BlockPreprocessor:
         if not self._splits_integers or not is_integer(block.dtype):
             return block, shift
         low = block & _LOW_BITS
-        return ((block - low) - shift) + low, self.backend.xp.zeros_like(shift)
+        return ((block - low) - shift[..., None, :]) + low, self.backend.xp.zeros_like(shift)
 
 
-def representable_shift(xp: Any, mean: Array, storage_dtype: DType) -> Array:
+def representable_shift(mean: Array, storage_dtype: DType) -> Array:
     """A float64 near `mean` that subtracts exactly from stored values close to it."""
     if is_integer(storage_dtype):
-        return xp.rint(mean)
+        return mean.round()
     return mean.astype(F32).astype(F64) if fits_float32(storage_dtype) else mean
 
 
@@ -182,4 +180,4 @@ def shift_near(xp: Any, mean: Array, std: Array, storage_dtype: DType) -> Array:
     grid = 2 ** xp.floor(xp.log2(std / _SHIFT_GRID))
     dither = 4 * xp.sin(xp.arange(len(mean)))
     rounded = grid * xp.rint(mean / grid + dither)
-    return representable_shift(xp, xp.where(xp.isfinite(rounded), rounded, mean), storage_dtype)
+    return representable_shift(xp.where(xp.isfinite(rounded), rounded, mean), storage_dtype)

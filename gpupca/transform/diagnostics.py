@@ -1,11 +1,10 @@
-"""How well new rows agree with a model. Each kernel is run by `mapping.apply` or `mapping.in_order`."""
+"""How well new rows agree with a model. T² is the distance within its span, and Q that from it."""
 
 from dataclasses import replace
 
-import numpy as np
-
 from gpupca._types import F64, Array, is_sparse
 from gpupca.backends.protocol import Backend
+from gpupca.error_model.summation import divided
 from gpupca.model import Model, conventions, ppca
 from gpupca.sources.csr import summed, with_values
 from gpupca.transform.functions import Arithmetic, BlockFunction, Projection
@@ -17,19 +16,20 @@ def for_squares(model: Model) -> Model:
 
 
 class _Diagnostic(BlockFunction):
-    """Splits each prepared row into its scores and a residual at right angles to the axes. Null axes hold no score."""
+    """Splits each preprocessed row into its scores and a residual at right angles. Null components hold no score."""
 
     def __init__(self, model: Model, backend: Backend, arithmetic: Arithmetic) -> None:
         if arithmetic.sparse:  # Their Q is a difference of squares.
             arithmetic = arithmetic._replace(dtype=F64)
-        self.backend, self.dtype = backend, arithmetic.dtype
-        self._projection = projection = Projection(model, backend, arithmetic)
-        self._gain = backend.asarray(
-            conventions.whitening_scale(np, model.component_std, model.is_nonnull, 0.0), self.dtype
-        )
-        self._rank, self._complete = model.rank, model.rank == model.n_features
+        self.backend = backend
+        self.dtype = arithmetic.dtype
+        self._projection = Projection(model, backend, arithmetic)
+        self._components = self._projection.components
+        self._inverse_std = backend.asarray(divided(model.is_nonnull, model.component_std), self.dtype)
+        self._rank = model.rank
+        self._complete = model.rank == model.n_features
         if arithmetic.sparse:
-            self._overlaps = backend.matmul(projection.axes, projection.axes.T)
+            self._overlaps = backend.matmul(self._components, self._components.T)
 
     @staticmethod
     def widths(model: Model) -> tuple[int, int]:
@@ -37,8 +37,9 @@ class _Diagnostic(BlockFunction):
 
     @staticmethod
     def suits_float32(model: Model) -> bool:
-        """The residual is a difference, which float32 loses when the axes hold nearly everything."""
-        total, d = model.total_variance, model.n_features
+        """The residual is a difference, which float32 loses when the components hold nearly everything."""
+        total = model.total_variance
+        d = model.n_features
         if not (model.suits_float32 and 1e-20 < total < 1e20):
             return False
         # What float32 loses must be small beside the residual, or below what the stored values can show.
@@ -46,14 +47,14 @@ class _Diagnostic(BlockFunction):
         return model.rank == d or bool(conventions.float32_suffices(total**0.5, visible**0.5, model.tol))
 
     def split(self, raw: Array) -> tuple[Array, Array]:
-        block = self._projection.preparer.unweighted(raw)
+        block = self._projection.preprocessor.unweighted(raw)
         scores = self._projection.project(block)
         if self._rank < scores.shape[1]:
             scores[:, self._rank :] *= 0  # NaN stays NaN.
         return block, scores
 
     def t2(self, scores: Array) -> Array:
-        return self.squared_norms(scores * self._gain)
+        return self.squared_norms(scores * self._inverse_std)
 
     def q(self, block: Array, scores: Array) -> Array:
         if self._complete:
@@ -64,16 +65,19 @@ class _Diagnostic(BlockFunction):
 
     def residual(self, block: Array, scores: Array) -> Array:
         """Of a dense block, with the opposite sign."""
-        residual = self.backend.matmul(scores, self._projection.axes)
+        residual = self.backend.matmul(scores, self._components)
         residual -= block
         residual += self._projection.offset
         return residual
 
     def _sparse_q(self, block: Array, scores: Array) -> Array:
-        """The square expanded, since the residual itself is dense. Stored axes are not exactly orthonormal."""
-        xp, matmul, offset = self.backend.xp, self.backend.matmul, self._projection.offset[:, None]
+        """The square expanded, since the residual itself is dense. Stored components are not exactly orthonormal."""
+        matmul = self.backend.matmul
+        offset = self._projection.offset[:, None]
         block = summed(block)
-        whole = matmul(with_values(block, block.data**2), xp.ones(offset.shape)) - 2 * matmul(block, offset)
+        whole = matmul(with_values(block, block.data**2), self.backend.xp.ones(offset.shape)) - 2 * matmul(
+            block, offset
+        )
         held = (scores * (2 * scores - matmul(scores, self._overlaps))).sum(axis=1)
         return abs(whole[:, 0] + (offset**2).sum() - held)
 
@@ -115,7 +119,7 @@ class LogLikelihood(_Diagnostic):
     def __init__(self, model: Model, backend: Backend, arithmetic: Arithmetic) -> None:
         super().__init__(model, backend, arithmetic)
         component_std, self._noise, self._peak = ppca.density(model)
-        self._gain = backend.asarray(1 / component_std, self.dtype)
+        self._inverse_std = backend.asarray(1 / component_std, self.dtype)
 
     def __call__(self, raw: Array) -> Array:
         block, scores = self.split(raw)
@@ -132,12 +136,12 @@ class T2Contributions(_Contributions):
     """The squares of the ZCA-whitened row, which add up to T²."""
 
     def __call__(self, raw: Array) -> Array:
-        return self.backend.matmul(self.split(raw)[1] * self._gain, self._projection.axes) ** 2
+        return self.backend.matmul(self.split(raw)[1] * self._inverse_std, self._components) ** 2
 
 
 class QContributions(_Contributions):
     """The squares of the residual, which add up to Q."""
 
     def __call__(self, raw: Array) -> Array:
-        residual = self.residual(*self.split(self._projection.preparer.dense_values(raw)))
+        residual = self.residual(*self.split(self._projection.preprocessor.dense_values(raw)))
         return 0 * abs(residual) if self._complete else residual**2

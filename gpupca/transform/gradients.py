@@ -1,4 +1,4 @@
-"""Gradients for PyTorch. The engine makes the results, and the backward pass runs the same kernel under autograd."""
+"""Gradients for PyTorch. The results are made as usual; the backward pass runs their block function under autograd."""
 
 import sys
 from collections.abc import Callable
@@ -25,11 +25,12 @@ def attach(results: Any, given: Any, gradient: Gradient) -> Any:
     return results
 
 
-def of_kernel(kind: type[BlockFunction], model: Model, given: Any, weights: Any) -> Any:
+def of_function(kind: type[BlockFunction], model: Model, given: Any, weights: Any) -> Any:
     backend: Any = Torch(given)
-    kernel, rows = kind(model, backend, Arithmetic(F64, False, F64)), max(_BLOCK_VALUES // model.n_features, 1)
+    function = kind(model, backend, Arithmetic(F64, False, F64))
+    rows = max(_BLOCK_VALUES // model.n_features, 1)
     blocks = zip(given.split(rows), weights.split(rows), strict=True)
-    return backend.torch.cat([backend.gradient(kernel, *block, model.missing == "drop") for block in blocks])
+    return backend.torch.cat([backend.gradient(function, *block, model.missing == "drop") for block in blocks])
 
 
 @cache
@@ -52,18 +53,20 @@ def _function() -> Any:
 
 
 class Torch:
-    """As much of a backend, and of its stacks, as kernels use: in float64, and differentiable."""
+    """As much of a backend as block functions use: in float64, and differentiable."""
 
     name = "torch"
+    project = Backend.project
 
     def __init__(self, like: Any) -> None:
         self.torch = torch = sys.modules["torch"]
-        self._device, self.matmul = like.device if like.is_cuda else "cpu", torch.matmul
+        self._device = like.device if like.is_cuda else "cpu"
+        self.matmul = torch.matmul
         ours = {"ascontiguousarray": torch.Tensor.contiguous, "zeros": lambda shape, _: self.asarray(np.zeros(shape))}
         self.xp = SimpleNamespace(**vars(torch) | ours)
 
     def gradient(self, function: Callable[[Any], Any], given: Any, weights: Any, drops: bool) -> Any:
-        """With `drops`, a row that has a gap gets none, where its NaN would spread."""
+        """With `drops`, a row that has a missing value gets none, where its NaN would spread."""
 
         def total(rows: Any) -> Any:
             rows = self.asarray(rows)
@@ -77,13 +80,9 @@ class Torch:
         tensor = self.torch.tensor(np.ascontiguousarray(array)) if isinstance(array, np.ndarray) else array
         return tensor.to(self._device).double()
 
-    project = Backend.project
-
-    def widen(self, stack: Any) -> Any:
-        return stack.clone()
-
     def shift(self, block: Any, shift: Any, factor: Any, dtype: Any) -> Any:
-        return block - shift if factor is None else (block - shift) * factor
+        shifted = block - shift[..., None, :]
+        return shifted if factor is None else shifted * factor[..., None, :]
 
     def squares(self, block: Any) -> Any:
         return (block**2).sum(0)

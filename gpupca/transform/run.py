@@ -26,7 +26,7 @@ from gpupca.sources.npy import npy_sink
 from gpupca.sources.spill import Spool
 from gpupca.transform import gradients
 from gpupca.transform.functions import BlockFunction, Reconstruction, Scores
-from gpupca.transform.job import TransformJob, arithmetic_for, kernels_of, output_dtype
+from gpupca.transform.job import TransformJob, arithmetic_for, on_each_device, output_dtype
 
 _FEW_VALUES = 2**15
 
@@ -42,7 +42,7 @@ def inverse_transform(model: Model, data: Any, options: Options, out: Any = None
 def apply(
     kind: type[BlockFunction], model: Model, data: Any, options: Options, out: Any = None, opened: Source | None = None
 ) -> Any:
-    """The kernel's results as the kind of array that came in; or `out`, an array or a .npy path, once it holds them.
+    """The function's results as the kind of array that came in; or `out`, an array or a .npy path, once it holds them.
 
     `opened` is a source of the data's rows, if one is at hand.
     """
@@ -50,7 +50,7 @@ def apply(
         return few
     with devices.Job(data):
         results = _apply(kind, model, scanned(unlabelled(data), options.budget), options, out, opened)
-    return gradients.attach(results, data, partial(gradients.of_kernel, kind, model))
+    return gradients.attach(results, data, partial(gradients.of_function, kind, model))
 
 
 def _apply(
@@ -58,23 +58,26 @@ def _apply(
 ) -> Any:
     if out is None and is_dask(data):
         return _lazily(kind, model, dask_numbers(data), options)
-    matrix, width = opened or _open(kind, model, data), kind.widths(model)[1]
+    matrix = opened or _open(kind, model, data)
+    width = kind.widths(model)[1]
     if out is not None:
         _store(kind, model, _guarded(data, matrix, out), options, out)
         return out
     if isinstance(matrix, Stream):
         return _joined(iter_transform(kind, model, matrix, options), np.empty((0, width), model.dtype))
-    if (out := tensors.empty_tensor(data, (matrix.shape[0], width), output_dtype(model, matrix.dtype))) is not None:
-        _store(kind, model, matrix, options, out)
+    shape = matrix.shape[0], width
+    dtype = output_dtype(model, matrix.dtype)
+    job = TransformJob(kind, model, matrix, options)
+    if (out := tensors.empty_tensor(data, shape, dtype)) is not None:
+        job.run_with_bar(tensors.writable(out))
         return out
-    job, home = TransformJob(kind, model, matrix, options), devices.backend_of(matrix.device_id)
-    maker = home if job.backend is home else CPU
-    with maker.active():
-        results = maker.xp.empty((matrix.shape[0], width), output_dtype(model, matrix.dtype))
-    with progress_bar(options, "transform", job.layout.bytes) as progress:
-        job.run(results, progress)
-    with home.active():
-        results = home.asarray(results)
+    data_backend = devices.backend_of(matrix.device_id)
+    holder = data_backend if job.backend is data_backend else CPU
+    with holder.active():
+        results = holder.xp.empty(shape, dtype)
+    job.run_with_bar(results)
+    with data_backend.active():
+        results = data_backend.asarray(results)
     return results if tensors.unwrap(data) is None else tensors.rewrap(results, data)
 
 
@@ -82,7 +85,9 @@ def iter_transform(
     kind: type[BlockFunction], model: Model, data: Any, options: Options, dtype: Any = None
 ) -> Iterator[Array]:
     """The results as consecutive host pieces of modest size, for a writer that cannot seek."""
-    matrix, width, done = _open(kind, model, scanned(data, options.budget)), kind.widths(model)[1], 0
+    matrix = _open(kind, model, scanned(data, options.budget))
+    width = kind.widths(model)[1]
+    done = 0
     if (array := getattr(matrix, "array", None)) is not None and is_dask(array):
         from gpupca.transform import dask as lazy
 
@@ -112,8 +117,8 @@ def _lazily(kind: type[BlockFunction], model: Model, array: Any, options: Option
         array = array.copy().compute_chunk_sizes()
     check_real(array.dtype)
     _check_width(kind, model, check_matrix((0, *array.shape[1:]) if array.ndim == 2 else array.shape)[1])
-    width, dtype = kind.widths(model)[1], output_dtype(model, array.dtype)
-    return lazy.mapped(partial(apply, kind, model), array, options, width, dtype)
+    dtype = output_dtype(model, array.dtype)
+    return lazy.mapped(partial(apply, kind, model), array, options, kind.widths(model)[1], dtype)
 
 
 def _transform_small(kind: type[BlockFunction], model: Model, data: Any, options: Options) -> Array | None:
@@ -121,14 +126,11 @@ def _transform_small(kind: type[BlockFunction], model: Model, data: Any, options
     if type(data) is not np.ndarray or data.ndim != 2 or data.dtype.kind not in "fiub":
         return None
     takes, gives = kind.widths(model)
-    if (
-        data.shape[1] != takes
-        or len(data) * max(takes, gives) > _FEW_VALUES
-        or devices.choose(options.device, None, False) is not CPU
-    ):
+    is_small = data.shape[1] == takes and len(data) * max(takes, gives) <= _FEW_VALUES
+    if not is_small or devices.choose(options.device, None, False) is not CPU:
         return None
     with np.errstate(all="ignore"):
-        results = kernels_of(kind, model, arithmetic_for(kind, model, data.dtype, False))(CPU)(data)
+        results = on_each_device(kind, model, arithmetic_for(kind, model, data.dtype, False))(CPU)(data)
         results = results.astype(output_dtype(model, data.dtype), copy=False)
         return results if math.isfinite(results.sum()) else None
 
@@ -142,8 +144,8 @@ def _open(kind: type[BlockFunction], model: Model, data: Any) -> Source | Stream
 
 def _check_width(kind: type[BlockFunction], model: Model, has: int) -> None:
     if has != (takes := kind.widths(model)[0]):
-        mend = "the columns of the fit, with samples in rows" if kind.takes_features else "scores from this model"
-        raise ValueError(f"X has {has} features, but PCA is expecting {takes} features as input. Give it {mend}.")
+        hint = "the columns of the fit, with samples in rows" if kind.takes_features else "scores from this model"
+        raise ValueError(f"X has {has} features, but PCA is expecting {takes} features as input. Give it {hint}.")
 
 
 def _check_columns(kind: type[BlockFunction], model: Model, source: Source) -> None:
@@ -186,11 +188,10 @@ def _store(kind: type[BlockFunction], model: Model, matrix: Source | Stream, opt
 def _fill(kind: type[BlockFunction], model: Model, matrix: Source | Stream, options: Options, sink: Any) -> int:
     """Returns the number of rows."""
     if isinstance(matrix, Source):
-        job = TransformJob(kind, model, matrix, options)
-        with progress_bar(options, "transform", job.layout.bytes) as progress:
-            job.run(sink, progress)
+        TransformJob(kind, model, matrix, options).run_with_bar(sink)
         return matrix.shape[0]
-    done, pieces = 0, iter_transform(kind, model, matrix, options, sink.dtype)
+    done = 0
+    pieces = iter_transform(kind, model, matrix, options, sink.dtype)
     if type(matrix) is Stream and hasattr(sink, "strides") and not isinstance(sink, np.memmap):
         pieces = _once_all_are_made(pieces)  # A chunk that is still to come may lie in the same memory.
     for piece in pieces:
@@ -210,6 +211,7 @@ def _checked_target(out: Any, rows: int | None, width: int) -> Any:
     target = tensors.writable(out)
     shape = tuple(getattr(target, "shape", ()))
     if len(shape) != 2 or shape[1] != width or rows not in (None, shape[0]) or np.dtype(target.dtype).kind != "f":
-        wanted, given = f"({'rows' if rows is None else rows}, {width})", getattr(target, "dtype", type(out).__name__)
+        wanted = f"({'rows' if rows is None else rows}, {width})"
+        given = getattr(target, "dtype", type(out).__name__)
         raise ValueError(f"out must be a path or a float array of shape {wanted}, not {given} of shape {shape}.")
     return target

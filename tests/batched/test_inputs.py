@@ -219,7 +219,7 @@ def test_memory_stays_within_the_budget(tmp_path, shape, options, kind):
     source = tmp_path / "x.npy" if kind == "path" else np.load(tmp_path / "x.npy", mmap_mode="r")
     expected = BatchedPCA(**options).fit(source)
     pca, peak = peak_of(lambda: BatchedPCA(**options, memory=memory).fit(source))
-    assert peak <= memory + sum(array.nbytes for array in pca._fitted.members if array is not None)
+    assert peak <= memory + sum(array.nbytes for array in pca._fitted.results if array is not None)
     assert peak_of(lambda: pca.transform(source, out=tmp_path / "scores.npy"))[1] <= memory
     np.testing.assert_allclose(pca.explained_variance_, expected.explained_variance_, rtol=1e-4)
 
