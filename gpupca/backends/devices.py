@@ -58,7 +58,7 @@ def choose(device: str, device_id: int | None, repays_gpu: bool) -> Backend:
     except DeviceError as error:
         if name != "auto" or device_id is not None:
             raise
-        if not isinstance(error, cuda.NoCard):
+        if not isinstance(error, cuda.NoGpu):
             warn_of_fallback(str(error))
         return CPU
 

@@ -48,7 +48,7 @@ class Stacks(Protocol):
 def stacks_on(backend: Backend) -> Stacks:
     if backend is CPU:
         return CpuStacks()
-    from gpupca.backends.cuda.stacks import CudaStacks
+    from gpupca.backends.cuda.linalg import CudaStacks
 
     return CudaStacks()
 

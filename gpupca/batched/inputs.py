@@ -13,7 +13,7 @@ from gpupca._types import Array, DType, check_real, is_long, is_sparse
 from gpupca.backends import devices
 from gpupca.backends.protocol import Backend
 from gpupca.errors import BadValue, Message
-from gpupca.inputs.arrays import as_array, is_dask_frame
+from gpupca.inputs.arrays import as_array, is_dask_frame, is_scan
 from gpupca.inputs.opening import common_names, open_source
 from gpupca.sources import tensors
 from gpupca.sources.base import Source
@@ -97,7 +97,7 @@ def as_index(members: Array) -> Any:
 
 
 def open_batch(data: Any) -> Batch:
-    if isinstance(data, (str, os.PathLike)) or callable(getattr(type(data), "matrix", None)):
+    if isinstance(data, (str, os.PathLike)) or is_scan(data):
         return _from_file(data)
     is_list = isinstance(data, (list, tuple)) and data and len(_array(data[0], "Member 0").shape) == 2
     if is_list:

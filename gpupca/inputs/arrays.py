@@ -1,39 +1,91 @@
 """From any container of numbers to an array that can be sliced, with NaN for each missing value."""
 
 import sys
+import threading
 from collections.abc import Iterator
-from typing import Any
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
-from gpupca._types import F64, Array, DType, is_integer, is_long, is_sparse
+from gpupca._types import F64, Array, DType, HostArray, is_integer, is_long, is_sparse
 from gpupca.sources import tensors
 from gpupca.sources.dataframe import first_non_number, library_of, open_frame
 from gpupca.sources.dense import ArraySource
-from gpupca.sources.integers import check_digits, has_long
-from gpupca.sources.masked import Unmasked, filled
+from gpupca.sources.integers import check_digits, has_long, sample_rows
+
+if TYPE_CHECKING:
+    from gpupca.io import Scan
+
+_ONE_AT_A_TIME = threading.Lock()  # netCDF4 and PyTables crash if two threads read at once.
 
 
-def is_dask(data: Any) -> bool:
-    return isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ()))
+class Unmasked:
+    """A masked array or another library's dataset. The part that is asked for is read, with NaN where it is masked."""
+
+    def __init__(self, stored: Any) -> None:
+        self.stored = stored
+        self.shape = tuple(map(int, stored.shape))
+        self.dtype = np.dtype(stored.dtype)
+        self.chunks = _chunk_shape(stored)
+        if self.dtype != F64 and self.shape:
+            empty = self._read((slice(0, 0),) * len(self.shape))  # netCDF4 unpacks to another dtype than it declares.
+            masks = np.ma.isMaskedArray(empty) or getattr(stored, "mask", None) is True
+            self.dtype = F64 if masks and is_integer(empty.dtype) else empty.dtype
+            if masks and is_long(empty.dtype) and len(self.shape) > 1:
+                check_digits(self._read((..., sample_rows(self.shape[-2]), slice(None))))
+
+    def __getitem__(self, index: Any) -> Array:
+        block = self._read(index)
+        if is_integer(self.dtype) and np.ma.is_masked(block):
+            raise ValueError(f"Part of the input is masked, and {self.dtype} has no NaN. Convert it to floats.")
+        return _filled(block, self.dtype)
+
+    def _read(self, index: Any) -> Array:
+        library = type(self.stored).__module__.partition(".")[0]
+        with _ONE_AT_A_TIME if library in ("netCDF4", "tables") else nullcontext():
+            return np.asanyarray(self.stored[index])
 
 
-def is_dask_frame(data: Any) -> bool:
-    return isinstance(data, getattr(sys.modules.get("dask.dataframe"), "DataFrame", ()))
+def _filled(block: Array, dtype: DType) -> Array:
+    block = block.astype(dtype, copy=False)
+    return block.filled(np.nan) if np.ma.is_masked(block) else np.asarray(block)
 
 
-def is_iterator(data: Any) -> bool:
+def _chunk_shape(stored: Any) -> tuple[int, ...] | None:
+    """netCDF4, PyTables, and h5py with Zarr each have their own name for it."""
+    if hasattr(type(stored), "chunking"):
+        shape = stored.chunking()
+    else:
+        shape = getattr(stored, "chunkshape", None) or getattr(stored, "chunks", None)
+    regular = isinstance(shape, (list, tuple)) and all(map(np.isscalar, shape))
+    return tuple(map(int, shape)) if regular else None
+
+
+def is_dask(data: object) -> bool:
+    return tensors.is_instance(data, "dask.array", "Array")
+
+
+def is_dask_frame(data: object) -> bool:
+    return tensors.is_instance(data, "dask.dataframe", "DataFrame")
+
+
+def is_scan(data: object) -> TypeGuard["Scan"]:
+    return tensors.is_instance(data, "gpupca.io", "Scan")
+
+
+def is_iterator(data: object) -> bool:
     """A PyTables node is one too, but of single rows."""
     return isinstance(data, Iterator) and not _is_sliceable(data)
 
 
-def _is_sliceable(data: Any) -> bool:
+def _is_sliceable(data: object) -> bool:
     return all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__"))
 
 
 def unlabelled(data: Any) -> Any:
     """The array inside an xarray, unless it is still in its file, from which it is better read in parts."""
-    labelled = isinstance(data, getattr(sys.modules.get("xarray"), "DataArray", ()))
+    labelled = tensors.is_instance(data, "xarray", "DataArray")
     return data.data if labelled and (data.chunks or data.variable._in_memory) else data
 
 
@@ -81,12 +133,12 @@ def _of_chunk(chunk: Any, dtype: DType) -> Array:
     return array.astype(dtype, copy=False)
 
 
-def host_floats(values: Any) -> Array:
+def host_floats(values: Any) -> HostArray:
     """Weights or divisors, from any library and device."""
-    return filled(np.asanyarray(tensors.to_host(values), F64), F64)
+    return _filled(np.asanyarray(tensors.to_host(values), F64), F64)
 
 
-def _host_array(data: Any) -> Array:
+def _host_array(data: Any) -> HostArray:
     listed = isinstance(data, (list, tuple))
     data = _plain(data) if listed else data
     try:
@@ -106,7 +158,7 @@ def _host_array(data: Any) -> Array:
 
 
 def _plain(data: Any) -> Any:
-    """Nested lists without masks or arrays on a card, which NumPy would ignore or refuse."""
+    """Nested lists without masks or arrays on a GPU, which NumPy would ignore or refuse."""
     if np.ma.isMaskedArray(data):
         return data.filled(np.nan) if data.dtype.kind == "f" else data.tolist()  # None for a masked value
     if not isinstance(data, (list, tuple)):
@@ -117,7 +169,7 @@ def _plain(data: Any) -> Any:
     return [_plain(part) for part in data]
 
 
-def _numbers(objects: Array) -> Array:
+def _numbers(objects: HostArray) -> HostArray:
     if pandas := sys.modules.get("pandas"):
         objects = np.where(pandas.isna(objects), np.nan, objects)
     try:

@@ -6,56 +6,55 @@ from typing import Any
 
 import numpy as np
 
-from gpupca._types import Array, is_sparse
-from gpupca.inputs.arrays import as_array, dask_numbers, host_floats, is_dask, is_dask_frame, is_iterator, unlabelled
-from gpupca.sources import tensors
-from gpupca.sources.base import Source, Stream
-from gpupca.sources.csr import SparseSource
+from gpupca._types import HostArray
+from gpupca.inputs import arrays
+from gpupca.sources.base import Names, Source, Stream
+from gpupca.sources.csr import array_source
 from gpupca.sources.dataframe import library_of, names_of, open_frame
 from gpupca.sources.dense import ArraySource
 from gpupca.sources.shards import Shards
 from gpupca.sources.spill import Spool
 
 
-def open_matrix(data: Any, features: Sequence[str] | None = None, spread: Array | None = None) -> Source | Stream:
-    """A file that names its columns is matched to `features`. Those and their `spread` are a fit's."""
+def open_matrix(data: Any, features: Names = None, fitted_std: HostArray | None = None) -> Source | Stream:
+    """A file that names its columns is matched to `features`. Those and `fitted_std` are a fit's."""
     if type(data) is np.ndarray and data.dtype != object:
         return ArraySource(data)
     if isinstance(data, (Source, Stream)):
         return data
-    if is_iterator(data):
+    if arrays.is_iterator(data):
         return Stream(data)
     if library_of(data):
-        return open_frame(data, spread)
+        return open_frame(data, fitted_std)
     listed = isinstance(data, (list, tuple)) and bool(data)
     parts = data if listed else [data]
-    if all(is_dask_frame(part) or is_dask(unlabelled(part)) for part in parts) and (not listed or _stack(parts)):
+    all_dask = all(arrays.is_dask_frame(part) or arrays.is_dask(arrays.unlabelled(part)) for part in parts)
+    if all_dask and (not listed or _can_join(parts)):
         return _dask_source(parts)
-    if all(isinstance(part, (str, os.PathLike)) for part in parts):
-        from gpupca.io import scan
-
-        return scan(data).matrix(features)
-    if callable(getattr(type(data), "matrix", None)):  # what `scan` returns
-        return data.matrix(features)
+    if arrays.is_scan(files := _scan_if_paths(data)):
+        return files.matrix(features)
     if listed and all(len(getattr(part, "shape", ())) == 2 or isinstance(part, (str, os.PathLike)) for part in parts):
         return _shards(parts, features)
-    array = as_array(data)
-    return (SparseSource if is_sparse(array) else ArraySource)(array, tensors.device_id(array))
+    return array_source(arrays.as_array(data))
 
 
 def scanned(data: Any, budget: Callable[[], float]) -> Any:
     """Paths as one scan, suited to the budget, so that every pass of a job reads the same files. All else as it is."""
-    parts = data if isinstance(data, (list, tuple)) and data else [data]
-    if all(isinstance(part, (str, os.PathLike)) for part in parts):
-        from gpupca.io import scan
-
-        data = scan(data)
-    if hasattr(type(data), "suit_budget"):  # what `scan` returns
+    if type(data) is not np.ndarray and arrays.is_scan(data := _scan_if_paths(data)):
         data.suit_budget(budget())
     return data
 
 
-def chunks(matrix: Source | Stream, features: Sequence[str] | None = None, spare: float = 0) -> Iterator[Source]:
+def _scan_if_paths(data: Any) -> Any:
+    parts = data if isinstance(data, (list, tuple)) and data else [data]
+    if not all(isinstance(part, (str, os.PathLike)) for part in parts):
+        return data
+    from gpupca.io import scan
+
+    return scan(data)
+
+
+def chunks(matrix: Source | Stream, features: Names = None, spare: float = 0) -> Iterator[Source]:
     """A stream's chunks, or a source as one chunk. A file's reader may use `spare` bytes to go faster."""
     for chunk in matrix.for_pass(spare) if isinstance(matrix, Stream) else [matrix]:
         if isinstance(chunk, (list, np.ndarray)) and np.shape(chunk[:1]) == (0,):
@@ -65,18 +64,16 @@ def chunks(matrix: Source | Stream, features: Sequence[str] | None = None, spare
         yield open_source(chunk, features)
 
 
-def open_source(data: Any, features: Sequence[str] | None = None) -> Source:
+def open_source(data: Any, features: Names = None) -> Source:
     matrix = open_matrix(data, features)
     if isinstance(matrix, Source):
         return matrix
-    if is_iterator(data):
+    if arrays.is_iterator(data):
         raise TypeError(f"A chunk or shard must be a matrix, not a stream such as {type(data).__name__}.")
     parts = list(map(Spool().keep, matrix))  # A text file can be read only from its start.
     if not parts:
         raise ValueError(f"{data} has no rows.")
-    source = Shards(parts)
-    source.feature_names = matrix.feature_names
-    return source
+    return Shards(parts, matrix.feature_names)
 
 
 def bare(matrix: Source | Stream) -> Any:
@@ -84,7 +81,7 @@ def bare(matrix: Source | Stream) -> Any:
     return matrix.array if type(matrix) is ArraySource and type(matrix.array) is np.ndarray else matrix
 
 
-def _stack(parts: Sequence[Any]) -> bool:
+def _can_join(parts: Sequence[Any]) -> bool:
     """Whether they are matrices that Dask can join without changing a value."""
     kinds = {(part.ndim, part.shape[-1:], getattr(part, "dtype", None) in (np.int64, np.uint64)) for part in parts}
     return len(kinds) == 1 and parts[0].ndim == 2
@@ -93,26 +90,24 @@ def _stack(parts: Sequence[Any]) -> bool:
 def _dask_source(parts: Sequence[Any]) -> Source:
     from gpupca.sources.dask import DaskSource
 
-    names = common_names([names_of(part) if is_dask_frame(part) else None for part in parts], "Shard")
-    arrays = [dask_numbers(unlabelled(part)) for part in parts]
-    source = DaskSource(np.concatenate(arrays) if len(arrays) > 1 else arrays[0], open_source)
+    names = common_names([names_of(part) if arrays.is_dask_frame(part) else None for part in parts], "Shard")
+    numbers = [arrays.dask_numbers(arrays.unlabelled(part)) for part in parts]
+    source = DaskSource(np.concatenate(numbers) if len(numbers) > 1 else numbers[0], open_source)
     source.feature_names = names
     return source
 
 
-def _shards(parts: Sequence[Any], features: Sequence[str] | None) -> Source:
+def _shards(parts: Sequence[Any], features: Names) -> Source:
     sources: list[Source] = []
     for part in parts:
         sources.append(open_source(part, features))
         features = features or sources[-1].feature_names
     names = common_names([source.feature_names for source in sources], "Shard")
-    shards = Shards(sources)
-    shards.feature_names = names
-    return shards
+    return Shards(sources, names)
 
 
-def common_names(each: Sequence[Sequence[str] | None], part: str) -> tuple[str, ...] | None:
-    """The column names of those shards or members that have any."""
+def common_names(each: Sequence[Names], part: str) -> tuple[str, ...] | None:
+    """The column names of those shards or matrices that have any."""
     first = next((tuple(names) for names in each if names), None)
     for index, names in enumerate(each):
         if names and tuple(names) != first:
@@ -122,8 +117,8 @@ def common_names(each: Sequence[Sequence[str] | None], part: str) -> tuple[str, 
     return first
 
 
-def check_names(names: Sequence[str] | None, fitted: Sequence[str] | None) -> None:
-    """They are equally many."""
+def check_names(names: Names, fitted: Names) -> None:
+    """The caller has checked that there are as many of each."""
     if names is not None and fitted is not None and tuple(names) != tuple(fitted):
         at = next(index for index, name in enumerate(names) if name != fitted[index])
         raise ValueError(
@@ -131,11 +126,11 @@ def check_names(names: Sequence[str] | None, fitted: Sequence[str] | None) -> No
         )
 
 
-def row_weights(weights: Any, rows: int | None) -> Array | None:
+def row_weights(weights: Any, rows: int | None) -> HostArray | None:
     """Checked float64 weights on the host. A stream's number of rows is not known."""
     if weights is None:
         return None
-    weights = host_floats(weights)
+    weights = arrays.host_floats(weights)
     if weights.ndim == 0 and rows is not None:
         weights = np.full(rows, weights)
     if weights.ndim != 1 or rows not in (None, len(weights)):

@@ -1,7 +1,7 @@
 """Refuse an `out` that would overwrite any part of the input."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupca._types import Array, is_sparse
-from gpupca.inputs.arrays import is_dask, unlabelled
+from gpupca.inputs.arrays import Unmasked, is_dask, is_scan, unlabelled
 from gpupca.sources import tensors
 from gpupca.sources.base import Source
 from gpupca.sources.dataframe import FEW_VALUES, FrameSource, library_of, open_frame
-from gpupca.sources.masked import Unmasked
 
 
 class _File(NamedTuple):
@@ -66,7 +65,8 @@ def _places(data: Any) -> Iterator[Any]:
         yield from _of_dataset(data)
 
 
-def _parts(data: Any) -> Any:
+def _parts(data: Any) -> Iterable[Any] | None:
+    """What it is made of, or None if it is no container."""
     if isinstance(data, (list, tuple)):
         return () if data and isinstance(data[0], (int, float)) else data
     if library_of(data) == "pandas" and data.size <= FEW_VALUES:  # Its source is a copy.
@@ -81,15 +81,13 @@ def _parts(data: Any) -> Any:
         return [getattr(data, name) for name in ("array", "matrix", "parts", "source", "stack") if hasattr(data, name)]
     if isinstance(data, Unmasked):
         return [data.stored]
-    return data.paths if callable(getattr(type(data), "matrix", None)) else None  # what `scan` returns
+    return data.paths if is_scan(data) else None
 
 
 def _of_array(array: Array) -> Iterator[Any]:
     if is_sparse(array):
         array = array.data
-    if not isinstance(
-        array, np.ndarray
-    ):  # MultiGpuBackend and host share one space of addresses, and these are never read.
+    if not isinstance(array, np.ndarray):  # GPUs and the host share one address space, and this view is never read.
         layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{array.itemsize}"}
         array = np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (array.data.ptr, True)}))
     yield array

@@ -7,11 +7,10 @@ import numpy as np
 
 from gpupca._types import F32, F64, Array, HostArray, Missing, fits_float32, is_integer, is_sparse
 from gpupca.backends.protocol import Backend
-from gpupca.backends.sparse import transposed
+from gpupca.backends.sparse import summed, transposed, with_values
 from gpupca.preprocess.steps import SMALL_MEAN, BlockPreprocessor, BlockSteps, representable_shift
 from gpupca.preprocess.validation import refuse_bad_values
 from gpupca.sources.base import ALL, BlockReader, RowValues, Tiles, add_each
-from gpupca.sources.csr import summed, with_values
 
 _WEIGHT_ROUNDING = 1e-13  # of a block's total weight
 

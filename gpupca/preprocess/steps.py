@@ -13,8 +13,9 @@ from typing import Any
 
 from gpupca._types import F32, F64, Array, DType, HostArray, Missing, fits_float32, is_integer, is_long, is_sparse
 from gpupca.backends.protocol import Backend
+from gpupca.backends.sparse import with_values
 from gpupca.sources.base import ALL, RowValues
-from gpupca.sources.csr import dense, with_values
+from gpupca.sources.csr import dense
 
 SMALL_MEAN = 25  # variances; a mean whose square is within them can stay in the data, and come off the products
 _SHIFT_GRID = 32  # steps in a standard deviation

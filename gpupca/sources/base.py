@@ -1,10 +1,12 @@
 """A matrix that can be read in blocks, wherever it lives."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,7 +15,10 @@ from gpupca.backends.protocol import Backend, Blocks, Feed, Sink, Work
 
 ROWS, COLUMNS = 0, 1
 ALL = slice(None)
+_SAMPLE_PIECES = 8
+_MAX_OVERFILL = 1.25  # of a sparse block's non-zeros, over the average
 
+Names: TypeAlias = Sequence[str] | None  # of the features, where they have any
 Tiles = Iterator[tuple[slice, slice, Array]]  # rows, columns, stored block
 
 
@@ -21,8 +26,22 @@ def offset(span: slice, by: int) -> slice:
     return slice(span.start + by, span.stop + by)
 
 
+def overlaps(spans: Sequence[slice], wanted: slice) -> Iterator[tuple[int, slice]]:
+    """For each of these consecutive spans that `wanted` reaches: its index, and the part wanted, from its start."""
+    for index in range(bisect_right(spans, wanted.start, key=lambda span: span.stop), len(spans)):
+        span = spans[index]
+        if span.start >= wanted.stop:
+            break
+        if span.stop > span.start:
+            yield index, slice(max(wanted.start - span.start, 0), min(wanted.stop, span.stop) - span.start)
+
+
+def spans_of(lengths: Iterable[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
+
+
 class StorageInfo(NamedTuple):
-    """What the planner needs to know of a source. The fields are as there."""
+    """What the planner needs to know of a source. `Source` describes the fields."""
 
     shape: tuple[int, int]
     itemsize: int
@@ -55,7 +74,7 @@ class StorageInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Blocking:
-    """How a pass divides a matrix: into blocks of `size` rows or columns, `lanes` at a time."""
+    """How a pass divides a matrix: into blocks of `size` rows or columns, `n_threads` at a time."""
 
     axis: int
     size: int
@@ -91,15 +110,15 @@ class Source(ABC):
 
     shape: tuple[int, int]
     dtype: DType
-    feature_names: Sequence[str] | None = None
+    feature_names: Names = None
     device_id: int | None = None  # of the GPU that holds it
     on_disk: bool = False
     remote: bool = False  # whether its passes run on Dask's workers
     nonzeros: int | None = None  # set when blocks are sparse matrices
-    canonical: bool = True  # False for sparse blocks on a card that must be sorted before each use
-    # The rows and columns that storage delivers together: a cut across them reads them again.
+    canonical: bool = True  # False for sparse blocks on a GPU that must be sorted before each use
+    # The rows and columns that storage delivers together. Blocks that divide them read them again.
     chunk_shape: tuple[int, int] = (1, 1)
-    conversion_bytes: int = 0  # memory that `along` takes to serve a cut across the grain
+    conversion_bytes: int = 0  # memory that `reorient` takes for the other axis
 
     @property
     def storage(self) -> StorageInfo:
@@ -111,13 +130,13 @@ class Source(ABC):
         """That part of the matrix, in its stored dtype. Both slices have a start and a stop, and no step."""
 
     def reorient(self, axis: int) -> "Source":
-        """The same matrix, made ready for repeated passes cut along `axis`."""
+        """The same matrix, made ready for repeated passes in blocks along `axis`."""
         return self
 
     def workers(self, device: str, repays: bool) -> Backend | None:
         """The backend that its passes must run on, if any. Dask's workers each use their own `device`.
 
-        `repays` says whether the job is large enough for a card.
+        `repays` says whether the job is large enough for a GPU.
         """
         return None
 
@@ -128,7 +147,7 @@ class Source(ABC):
     def sample(self, count: int) -> list[Array]:
         """About `count` rows from across the matrix, in a few pieces."""
         n = self.shape[0]
-        pieces = 8 if n > count and self.chunk_shape[ROWS] * 256 <= n else 1
+        pieces = _SAMPLE_PIECES if n > count and self.chunk_shape[ROWS] * 256 <= n else 1
         starts = (i * n // pieces for i in range(pieces))
         return [self.block(ROWS, slice(at, min(at + max(count // pieces, 1), n))) for at in starts]
 
@@ -138,19 +157,22 @@ class Source(ABC):
     def map(self, backend: Backend, blocking: Blocking, work: Work[Feed], out: Sink) -> None:
         backend.map(self.blocks(blocking), work, out)
 
-    def indptr(self, axis: int) -> Array | None:
+    def indptr(self, axis: int) -> HostArray | None:
         """How many non-zeros come before each row or column, and in all, where that is at hand on the host."""
         return None
 
     def spans(self, blocking: Blocking) -> list[slice]:
-        """A cut is sized for rows of average length, so runs of much fuller ones are cut again."""
-        length, pointers = self.shape[blocking.axis], self.indptr(blocking.axis)
-        if pointers is None:
+        """A block is sized for rows of average length, so it ends early where sparse rows are much fuller."""
+        length = self.shape[blocking.axis]
+        indptr = self.indptr(blocking.axis)
+        if indptr is None:
             return blocking.spans(length)
-        most, spans, start = 1.25 * int(pointers[-1] - pointers[0]) * blocking.size / max(length, 1), [], 0
+        max_nonzeros = _MAX_OVERFILL * int(indptr[-1] - indptr[0]) * blocking.size / max(length, 1)
+        spans = []
+        start = 0
         while start < length:
-            near = pointers[start : start + blocking.size + 1]
-            stop = start + max(int(np.searchsorted(near - near[0], most, "right")) - 1, 1)
+            nonzeros = indptr[start : start + blocking.size + 1] - indptr[start]
+            stop = start + max(int(np.searchsorted(nonzeros, max_nonzeros, "right")) - 1, 1)
             spans.append(slice(start, stop))
             start = stop
         return spans
@@ -229,7 +251,7 @@ class Window(Wrapper):
 class Stream:
     """Chunks of rows, dense or sparse, that come in order."""
 
-    feature_names: Sequence[str] | None = None
+    feature_names: Names = None
     rows: int | None = None  # where a file says how many it has
 
     def __init__(self, chunks: Iterable[Any]) -> None:

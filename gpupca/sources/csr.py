@@ -7,12 +7,18 @@ from itertools import pairwise
 import numpy as np
 
 from gpupca._types import Array, DType, HostArray, check_real, is_integer, is_long, is_sparse
-from gpupca.backends.sparse import compressed
+from gpupca.backends.sparse import like, summed
+from gpupca.sources import tensors
 from gpupca.sources.base import COLUMNS, ROWS, Source
-from gpupca.sources.dense import check_matrix
+from gpupca.sources.dense import ArraySource, check_matrix
 from gpupca.sources.integers import EXACT, check_digits
 
 RUN = 2**17  # non-zeros that are read from disk at a time, where only some columns are wanted
+
+
+def array_source(array: Array) -> Source:
+    """For a dense or sparse array, on the host or a GPU."""
+    return (SparseSource if is_sparse(array) else ArraySource)(array, tensors.device_id(array))
 
 
 def dense(block: Array) -> Array:
@@ -23,30 +29,6 @@ def dense(block: Array) -> Array:
     from gpupca.backends.cuda import sparse
 
     return sparse.dense(block)
-
-
-def with_values(block: Array, values: Array) -> Array:
-    """The same pattern with other values. `astype` would sort the caller's indices in place."""
-    return _like(block, values, block.indices, block.indptr, block.shape)
-
-
-def summed(block: Array) -> Array:
-    """Without duplicate entries, which must be added before they are squared."""
-    if not block.has_canonical_format:
-        block = block.copy()
-        block.sum_duplicates()
-    return block
-
-
-def _like(matrix: Array, values: Array, indices: Array, indptr: Array, shape: tuple[int, int]) -> Array:
-    """A matrix of the same class, from some or all of its rows or columns."""
-    if isinstance(values, np.ndarray):
-        return compressed(type(matrix), values, indices, indptr, shape)
-    if not matrix.has_canonical_format:  # CuPy's products would sort the shared arrays in place.
-        return type(matrix)((values, indices, indptr), shape=shape, copy=True)
-    part = compressed(type(matrix), values, indices, indptr, shape)
-    part.has_canonical_format = True
-    return part
 
 
 class SparseSource(Source):
@@ -113,7 +95,7 @@ class SparseSource(Source):
         major = rows if self._axis == ROWS else columns
         start, stop = map(int, self._host_indptr[[major.start, major.stop]])
         indptr = matrix.indptr[major.start : major.stop + 1] - start
-        return _like(matrix, matrix.data[start:stop], matrix.indices[start:stop], indptr, shape)
+        return like(matrix, matrix.data[start:stop], matrix.indices[start:stop], indptr, shape)
 
 
 class StoredCsr(Source):

@@ -1,7 +1,4 @@
-"""pandas, polars and cuDF data frames, and Arrow tables, read where their columns lie.
-
-A library that has not been imported cannot have made the input, so none is imported to find out.
-"""
+"""pandas, polars and cuDF data frames, and Arrow tables, read where their columns lie."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -9,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca._types import F64, Array, DType, check_real, is_integer, is_long
+from gpupca._types import F64, DType, HostArray, check_real, is_integer, is_long
 from gpupca.sources import tensors
 from gpupca.sources.base import Source
-from gpupca.sources.dense import DISK_RUN, ArraySource, check_matrix, contiguous_grain
-from gpupca.sources.integers import check_digits, has_long
+from gpupca.sources.dense import ArraySource, check_matrix, contiguous_chunk_shape
+from gpupca.sources.integers import EXACT, check_digits, has_long, sample_rows
 
 FEW_VALUES = 2**15  # A frame this small is copied whole, which costs less than a look at each column.
 _FRAMES = (
@@ -28,23 +25,24 @@ _FRAMES = (
 
 class Column(NamedTuple):
     dtype: DType
-    read: Callable[[slice], Array]  # some rows, with NaN for each gap
-    exact: Callable[[], Array] | None = None  # its values, if they may be integers that float64 would round
+    read: Callable[[slice], HostArray]  # some rows, with NaN for each missing value
+    exact: Callable[[], HostArray] | None = None  # its values, if they may be integers that float64 would round
 
 
 class FrameSource(Source):
     """Columns that are stored apart, and put side by side one block at a time."""
 
     def __init__(self, columns: Sequence[Column], rows: int) -> None:
-        self.columns, self.shape = columns, (rows, len(columns))
+        self.columns = columns
+        self.shape = (rows, len(columns))
         self.dtype = np.result_type(*{column.dtype for column in columns})
         # Each column of each block costs a call, as a seek would.
-        self.chunk_shape = contiguous_grain(self.shape, False, DISK_RUN // self.dtype.itemsize)
+        self.chunk_shape = contiguous_chunk_shape(self.shape, by_rows=False, itemsize=self.dtype.itemsize, seeks=True)
 
-    def read(self, rows: slice, columns: slice) -> Array:
+    def read(self, rows: slice, columns: slice) -> HostArray:
         return np.array([column.read(rows) for column in self.columns[columns]], self.dtype).T
 
-    def __getitem__(self, rows: slice) -> Array:
+    def __getitem__(self, rows: slice) -> HostArray:
         return self.read(slice(*rows.indices(self.shape[0])[:2]), slice(None))
 
 
@@ -56,26 +54,23 @@ def library_of(data: Any) -> str | None:
     return None
 
 
-def open_frame(frame: Any, spread: Array | None = None) -> Source:
-    """`spread` is each column's deviation in the fit that these rows are new to."""
+def open_frame(frame: Any, fitted_std: HostArray | None = None) -> Source:
+    """`fitted_std` is each column's standard deviation in the fit that these rows are new to."""
     if library_of(frame) == "pyarrow":
         import pandas
 
         frame = frame.to_pandas(types_mapper=pandas.ArrowDtype)  # These types share the table's memory.
-    if library_of(frame) == "pandas":
-        source, labels = _from_pandas(frame), frame.columns.tolist()
-    elif library_of(frame) == "cudf":
-        source, labels = _from_cudf(frame), list(frame.columns)
-    elif isinstance(frame, sys.modules["polars"].LazyFrame):
+    elif tensors.is_instance(frame, "polars", "LazyFrame"):
         raise TypeError("A polars LazyFrame has no rows yet. Pass frame.collect(), or frame.collect_batches().")
-    else:
-        source, labels = _from_polars(frame), frame.columns
+    library = library_of(frame)
+    source = {"pandas": _from_pandas, "cudf": _from_cudf, "polars": _from_polars}[str(library)](frame)
+    labels = frame.columns.tolist() if library == "pandas" else list(frame.columns)
     source.feature_names = _names(labels)
     if isinstance(source, FrameSource) and source.dtype == F64:
         for at, column in enumerate(source.columns):
             if column.exact:
-                known = spread[at] if spread is not None and at < len(spread) else 0.0
-                check_digits(column.exact()[:, None], repr(labels[at]), known)
+                std = fitted_std[at] if fitted_std is not None and at < len(fitted_std) else 0.0
+                check_digits(column.exact()[:, None], repr(labels[at]), std)
     return source
 
 
@@ -116,11 +111,13 @@ def _pandas_column(series: Any) -> Column:
         check_real(kind, f"Column {series.name!r}")
         return _plain(series.to_numpy())
     stored = np.dtype(getattr(kind, "numpy_dtype", getattr(kind, "subtype", F64)))  # nullable, or sparse
-    values, gaps = series.array, series.hasnans
+    values = series.array
+    has_missing = series.hasnans
     arrays = sys.modules["pandas"].arrays
-    if not gaps and isinstance(values, (arrays.FloatingArray, arrays.IntegerArray, arrays.BooleanArray)):
+    if not has_missing and isinstance(values, (arrays.FloatingArray, arrays.IntegerArray, arrays.BooleanArray)):
         return _plain(values.to_numpy(stored))  # a view
-    dtype, fill = F64 if gaps and is_integer(stored) else stored, {"na_value": np.nan} if gaps else {}
+    dtype = F64 if has_missing and is_integer(stored) else stored
+    fill = {"na_value": np.nan} if has_missing else {}
     exact = (lambda: values.dropna().to_numpy(stored)) if is_long(stored) else None
     return Column(dtype, lambda rows: values[rows].to_numpy(dtype, **fill), exact)
 
@@ -130,7 +127,7 @@ def _from_cudf(frame: Any) -> Source:
         values = frame.to_cupy()
     except ValueError:  # It has nulls.
         values = frame.to_cupy(dtype=F64, na_value=np.nan)
-    rows = slice(None, None, len(values) // 1024 | 1)
+    rows = sample_rows(len(values))
     if has_long(tensors.to_host(values[rows])):
         open_frame(frame.iloc[rows].to_pandas(nullable=True))  # It refuses integers that have been rounded.
     return ArraySource(values, tensors.device_id(values))
@@ -144,29 +141,26 @@ def _from_polars(frame: Any) -> Source:
 
 
 def _polars_column(series: Any) -> Column:
-    polars, kind = sys.modules["polars"], series.dtype
+    polars = sys.modules["polars"]
+    kind = series.dtype
     if not (kind.is_numeric() or kind == polars.Boolean):
         return _parsed(series.name, kind, np.fromiter(series.to_list(), object, len(series)))
-    gaps = series.has_nulls()
-    if kind.is_decimal() or "128" in str(kind) or (gaps and not kind.is_float()):
-        long = kind != polars.Boolean and max(series.max() or 0, -(series.min() or 0)) > 2**53
-        exact = (lambda: np.array(series.to_list(), object)) if long else None
-        return Column(F64, lambda rows: _slice(series, rows).cast(polars.Float64).to_numpy(), exact)
-    if series.n_chunks() == 1 and not gaps and kind != polars.Boolean:
+    has_missing = series.has_nulls()
+    if kind.is_decimal() or "128" in str(kind) or (has_missing and not kind.is_float()):
+        is_large = kind != polars.Boolean and max(series.max() or 0, -(series.min() or 0)) > EXACT
+        exact = (lambda: np.array(series.to_list(), object)) if is_large else None
+        return Column(F64, lambda rows: series[rows].cast(polars.Float64).to_numpy(), exact)
+    if series.n_chunks() == 1 and not has_missing and kind != polars.Boolean:
         return _plain(series.to_numpy())
     dtype = series.head(0).to_numpy().dtype
-    return Column(dtype, lambda rows: _slice(series, rows).to_numpy(), series.to_numpy if is_long(dtype) else None)
+    return Column(dtype, lambda rows: series[rows].to_numpy(), series.to_numpy if is_long(dtype) else None)
 
 
-def _slice(series: Any, rows: slice) -> Any:
-    return series.slice(rows.start, rows.stop - rows.start)
-
-
-def _plain(values: Array) -> Column:
+def _plain(values: HostArray) -> Column:
     return Column(values.dtype, values.__getitem__, values.view if is_long(values.dtype) else None)
 
 
-def _parsed(name: Any, kind: Any, objects: Array) -> Column:
+def _parsed(name: Any, kind: Any, objects: HostArray) -> Column:
     """Numbers that are stored as objects, text or categories."""
     try:
         numbers = objects.astype(F64)
@@ -179,7 +173,7 @@ def _parsed(name: Any, kind: Any, objects: Array) -> Column:
     return Column(F64, numbers.__getitem__, objects.view if has_long(numbers) else None)
 
 
-def first_non_number(objects: Array) -> tuple[int, ...]:
+def first_non_number(objects: HostArray) -> tuple[int, ...]:
     """Its place in an array that could not be converted to floats."""
     for place, value in np.ndenumerate(objects):
         try:

@@ -1,13 +1,12 @@
 """Arrays, memmaps and anything else that can be sliced, such as h5py and Zarr datasets."""
 
-from typing import Any
-
 import numpy as np
 
 from gpupca._types import Array, check_real
 from gpupca.sources.base import Source
 
-_MEMORY_RUN, DISK_RUN = 2**9, 2**14  # bytes in a row that make a read efficient
+_MEMORY_RUN = 2**9  # consecutive bytes that make a read efficient
+_DISK_RUN = 2**14
 
 
 def check_matrix(shape: tuple[int, ...], name: str = "The input") -> tuple[int, int]:
@@ -26,12 +25,13 @@ def check_matrix(shape: tuple[int, ...], name: str = "The input") -> tuple[int, 
     return int(shape[0]), int(shape[1])
 
 
-def contiguous_grain(shape: tuple[int, int], by_rows: bool, run: int) -> tuple[int, int]:
+def contiguous_chunk_shape(shape: tuple[int, int], by_rows: bool, itemsize: int, seeks: bool) -> tuple[int, int]:
+    run = (_DISK_RUN if seeks else _MEMORY_RUN) // itemsize
     return (1, min(shape[1], run)) if by_rows else (max(min(shape[0], run), 1), 1)
 
 
 class ArraySource(Source):
-    def __init__(self, array: Any, device_id: int | None = None) -> None:
+    def __init__(self, array: Array, device_id: int | None = None) -> None:
         self.array = array
         self.device_id = device_id
         self.shape = check_matrix(tuple(array.shape))
@@ -40,9 +40,9 @@ class ArraySource(Source):
         strides = getattr(array, "strides", None)
         self.on_disk = strides is None or isinstance(array, np.memmap)
         chunks = getattr(array, "chunks", None)
-        run = (DISK_RUN if self.on_disk else _MEMORY_RUN) // self.dtype.itemsize
         by_rows = strides is None or abs(strides[0]) >= abs(strides[1])
-        self.chunk_shape = (chunks[0], chunks[1]) if chunks else contiguous_grain(self.shape, by_rows, run)
+        chunks = chunks or contiguous_chunk_shape(self.shape, by_rows, self.dtype.itemsize, seeks=self.on_disk)
+        self.chunk_shape = (chunks[0], chunks[1])
 
     def read(self, rows: slice, columns: slice) -> Array:
         return self.array[rows, columns]

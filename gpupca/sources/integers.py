@@ -2,18 +2,25 @@
 
 import numpy as np
 
-from gpupca._types import Array
+from gpupca._types import Array, HostArray
 
 EXACT = 2.0**53
+_MIN_RELATIVE_STD = 1e-4  # Below it, rounding could reach 1e-12 of the standard deviation.
+_SAMPLE_ROWS = 1024
 
 
-def at_risk(values: Array, spread: float = 0.0) -> list[int]:
-    """The columns of a float64 host block where such rounding could reach 1e-12 of the deviation."""
+def sample_rows(n_rows: int) -> slice:
+    """Enough rows for a standard deviation. An odd step does not lock onto alternating rows."""
+    return slice(None, None, n_rows // _SAMPLE_ROWS | 1)
+
+
+def at_risk(values: HostArray, fitted_std: float = 0.0) -> list[int]:
+    """The columns of a float64 host block whose variation such rounding could spoil."""
     if not max(np.fmax.reduce(values, None, initial=0), -np.fmin.reduce(values, None, initial=0)) >= EXACT:
         return []
     sizes = np.fmax.reduce(abs(values))
     large = np.flatnonzero((sizes >= EXACT) & (sizes <= 2.0**64))
-    return large[np.nanstd(values[:, large], axis=0).clip(spread) < 1e-4 * sizes[large]].tolist()
+    return large[np.nanstd(values[:, large], axis=0).clip(fitted_std) < _MIN_RELATIVE_STD * sizes[large]].tolist()
 
 
 def has_long(floats: Array) -> bool:
@@ -21,23 +28,27 @@ def has_long(floats: Array) -> bool:
     return floats.dtype == np.float64 and bool((abs(floats) >= EXACT).any())
 
 
-def check_digits(values: Array, name: str | None = None, spread: float = 0.0) -> None:
+def check_digits(values: Array, name: str | None = None, fitted_std: float = 0.0) -> None:
     """Refuse integers that are at risk, and that float64 would change.
 
-    `values`, (..., rows, columns), may be masked, or be objects. `spread` is their deviation in a fit, if one is known.
+    `values`, (..., rows, columns), may be masked, or be objects. `fitted_std` is from a fit, if there was one.
     """
-    for *member, at in np.ndindex(*values.shape[:-2], values.shape[-1]):
-        column = np.ma.compressed(values[(*member, slice(None), at)])
+    for *batch_index, at in np.ndindex(*values.shape[:-2], values.shape[-1]):
+        column = np.ma.compressed(values[(*batch_index, slice(None), at)])
         if column.dtype == object:
             column = np.array([int(value) for value in column if str(value).strip(" +-").isdecimal()], object)
-        if at_risk(column[:: len(column) // 1024 | 1, None].astype(np.float64), spread):
-            changed = next((value for value in map(int, column) if value != float(value)), None)
-            if changed:
-                raise ValueError(rounding_refusal(f"Column {name or at}", changed))
+        if at_risk(column[sample_rows(len(column)), None].astype(np.float64), fitted_std):
+            refuse_rounded(f"Column {name or at}", column)
+
+
+def refuse_rounded(where: str, integers: Array) -> None:
+    for value in map(int, integers):
+        if value != float(value):
+            raise ValueError(rounding_refusal(where, value))
 
 
 def rounding_refusal(where: str, value: int) -> str:
     return (
-        f"{where} holds integers such as {value}, which float64 would round, beside gaps or other kinds of number. "
-        "Subtract a round number from that column, or leave it out."
+        f"{where} holds integers such as {value}, which float64 would round, beside missing values or other kinds of "
+        "number. Subtract a round number from that column, or leave it out."
     )

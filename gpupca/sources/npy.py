@@ -14,10 +14,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from gpupca._types import Array, DType, check_real
+from gpupca._types import DType, HostArray, check_real
 from gpupca.files import PathLike, atomic
 from gpupca.sources.base import Source
-from gpupca.sources.dense import DISK_RUN, check_matrix, contiguous_grain
+from gpupca.sources.dense import check_matrix, contiguous_chunk_shape
 
 _READ_AHEAD = 2**12  # bytes; the system reads shorter runs ahead by itself
 
@@ -28,13 +28,17 @@ class BytesSource(Source):
     on_disk = True
 
     def __init__(self, name: str, shape: tuple[int, int], dtype: DType, offset: int, fortran: bool = False) -> None:
-        self.name, self.shape, self.dtype, self.offset, self.fortran = name, shape, dtype, offset, fortran
-        self.chunk_shape = contiguous_grain(shape, not fortran, DISK_RUN // dtype.itemsize)
+        self.name = name
+        self.shape = shape
+        self.dtype = dtype
+        self.offset = offset
+        self.fortran = fortran
+        self.chunk_shape = contiguous_chunk_shape(shape, not fortran, dtype.itemsize, seeks=True)
 
     def open(self) -> AbstractContextManager[Any]:
         return Path(self.name).open("rb", buffering=0)
 
-    def read(self, rows: slice, columns: slice) -> Array:
+    def read(self, rows: slice, columns: slice) -> HostArray:
         lines, part = (columns, rows) if self.fortran else (rows, columns)
         length = self.shape[0 if self.fortran else 1]
         block = np.empty((lines.stop - lines.start, part.stop - part.start), self.dtype)
@@ -42,18 +46,15 @@ class BytesSource(Source):
         with self.open() as file:
             for line, run in enumerate(runs.view(np.uint8), lines.start):
                 file.seek(self.offset + (line * length + part.start) * self.dtype.itemsize)
-                self._fill(run, file)
+                unread = run
+                while len(unread):
+                    if not (count := file.readinto(unread)):
+                        raise ValueError(f"{self.name} was truncated while it was being read. Write or copy it again.")
+                    unread = unread[count:]
                 if hasattr(os, "posix_fadvise") and len(run) >= _READ_AHEAD:
                     # The next block follows on: have the disk fetch it while this one is multiplied.
                     os.posix_fadvise(file.fileno(), file.tell(), len(run), os.POSIX_FADV_WILLNEED)
         return block.T if self.fortran else block
-
-    def _fill(self, run: Array, file: Any) -> None:
-        while len(run):
-            count = file.readinto(run)
-            if not count:
-                raise ValueError(f"{self.name} was truncated while it was being read. Write or copy it again.")
-            run = run[count:]
 
 
 class NpySource(BytesSource):
@@ -62,11 +63,13 @@ class NpySource(BytesSource):
     def __init__(self, path: PathLike, flatten: bool = False) -> None:
         with Path(path).open("rb") as file:
             try:
-                first = npy.read_magic(file) == (1, 0)
-                shape, fortran, dtype = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(file)
+                is_version_1 = npy.read_magic(file) == (1, 0)
+                read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+                shape, fortran, dtype = read_header(file)
             except Exception as error:  # The header is parsed as Python, which fails in many ways.
                 raise ValueError(f"{path} is not a .npy file, or its header is damaged: {error}") from error
-            offset, size = file.tell(), file.seek(0, 2)
+            offset = file.tell()
+            size = file.seek(0, os.SEEK_END)
         check_real(dtype, str(path))
         needed = offset + math.prod(shape) * dtype.itemsize
         if size < needed or min(shape, default=0) < 0:
@@ -79,7 +82,7 @@ class NpySource(BytesSource):
             shape = (shape[0], math.prod(shape[1:]))
         super().__init__(str(path), check_matrix(shape, str(path)), dtype, offset, fortran)
 
-    def read(self, rows: slice, columns: slice) -> Array:
+    def read(self, rows: slice, columns: slice) -> HostArray:
         if not self.fortran or len(self.stored_shape) == 2:
             return super().read(rows, columns)
         # A Fortran stack stores each item's values in another order than the flattened row has them.
@@ -93,8 +96,11 @@ class NpySink:
     """Writes rows where they belong, in any order; the number of rows need not be known beforehand."""
 
     def __init__(self, file: IO[bytes], width: int, dtype: DType) -> None:
-        self._file, self._lock = file, threading.Lock()
-        self.width, self.dtype, self.rows = width, dtype, 0
+        self._file = file
+        self._lock = threading.Lock()
+        self.width = width
+        self.dtype = dtype
+        self.rows = 0
         self.write_header()
         self._offset = file.tell()
 
@@ -104,11 +110,11 @@ class NpySink:
         header = {"descr": npy.dtype_to_descr(self.dtype), "fortran_order": False, "shape": (self.rows, self.width)}
         npy.write_array_header_1_0(self._file, header)
 
-    def __setitem__(self, span: slice, piece: Array) -> None:
+    def __setitem__(self, span: slice, piece: HostArray) -> None:
         piece = np.ascontiguousarray(piece, self.dtype)
         with self._lock:
             self._file.seek(self._offset + span.start * self.width * self.dtype.itemsize)
-            self._file.write(piece.reshape(-1).view(np.uint8))
+            self._file.write(piece.reshape(-1).view(np.uint8).data)
             self.rows = max(self.rows, span.stop)
 
 

@@ -1,17 +1,15 @@
 """Several matrices read as one, each below the last."""
 
 import sys
-from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 
 from gpupca._types import Array, DType, is_long, is_sparse
 from gpupca.backends.cpu import CPU
-from gpupca.sources.base import ROWS, Source
+from gpupca.sources.base import ROWS, Names, Source, overlaps, spans_of
 from gpupca.sources.csr import dense
-from gpupca.sources.integers import at_risk, rounding_refusal
+from gpupca.sources.integers import at_risk, refuse_rounded
 
 
 def stack(pieces: Sequence[Array]) -> Array:
@@ -32,12 +30,11 @@ def check_conversion(where: str, block: Array, dtype: DType) -> None:
     if is_long(block.dtype) and not is_long(dtype):
         values = CPU.to_host(block.data[:, None] if is_sparse(block) else block)
         for column in at_risk(values.astype(np.float64)):
-            if rounded := next((value for value in values[:, column].tolist() if value != float(value)), None):
-                raise ValueError(rounding_refusal(where, rounded))
+            refuse_rounded(where, values[:, column])
 
 
 class Shards(Source):
-    def __init__(self, parts: Sequence[Source]) -> None:
+    def __init__(self, parts: Sequence[Source], feature_names: Names = None) -> None:
         first = parts[0]
         for index, part in enumerate(parts):
             if part.shape[1] != first.shape[1]:
@@ -48,10 +45,11 @@ class Shards(Source):
             if part.device_id != first.device_id:
                 raise ValueError(f"Shard {index} is not on the same device as shard 0. Move them to one device.")
         self.parts = [part for part in parts if part.shape[0]] or [first]
-        self._starts = [0, *accumulate(part.shape[0] for part in self.parts)]
-        self.shape = (self._starts[-1], first.shape[1])
+        self._spans = spans_of(part.shape[0] for part in self.parts)
+        self.shape = (self._spans[-1].stop, first.shape[1])
         self.dtype = np.result_type(*{part.dtype for part in self.parts})
-        self.feature_names, self.device_id = first.feature_names, first.device_id
+        self.feature_names = feature_names or first.feature_names
+        self.device_id = first.device_id
         joins = self.device_id is None and len(self.parts) > 1 and any(part.nonzeros is None for part in self.parts)
         self.on_disk = joins or any(part.on_disk for part in parts)  # To join dense blocks takes a copy too.
         self.chunk_shape = (max(part.chunk_shape[0] for part in parts), max(part.chunk_shape[1] for part in parts))
@@ -60,17 +58,14 @@ class Shards(Source):
 
     def indptr(self, axis: int) -> Array | None:
         each: list[Array] = [part.indptr(axis) for part in self.parts]
-        if any(pointers is None for pointers in each):
+        if any(indptr is None for indptr in each):
             return None
         return np.concatenate([[0], *map(np.diff, each)]).cumsum() if axis == ROWS else sum(each)
 
     def read(self, rows: slice, columns: slice) -> Array:
         pieces = []
-        for index in range(bisect_right(self._starts, rows.start) - 1, len(self.parts)):
-            start, stop = self._starts[index : index + 2]
-            if start >= rows.stop:
-                break
-            piece = self.parts[index].read(slice(max(rows.start - start, 0), min(rows.stop, stop) - start), columns)
+        for index, part in overlaps(self._spans, rows):
+            piece = self.parts[index].read(part, columns)
             check_conversion(f"Shard {index}", piece, self.dtype)
             pieces.append(piece if self.nonzeros is not None else dense(piece))
         return stack(pieces)

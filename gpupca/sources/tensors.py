@@ -1,7 +1,4 @@
-"""CuPy, PyTorch, JAX and other CUDA arrays, seen as NumPy or CuPy arrays on the device where they are.
-
-A library that has not been imported cannot have made the input, so none is imported here.
-"""
+"""CuPy, PyTorch, JAX and other CUDA arrays, seen as NumPy or CuPy arrays on the device where they are."""
 
 import sys
 from typing import Any
@@ -14,13 +11,18 @@ from gpupca.backends.cpu import CPU
 from gpupca.backends.protocol import Backend, Sink
 
 
+def is_instance(data: object, module: str, name: str) -> bool:
+    """A library that has not been imported cannot have made the data, so none is imported to find out."""
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
+
+
 def unwrap(X: Any) -> Array | None:
     """A view of X's memory, or None if X is not one of these libraries' arrays."""
     if device_id(X) is not None:
         return X
-    if _is(X, "torch", "Tensor"):
+    if is_instance(X, "torch", "Tensor"):
         return _from_torch(X)
-    if _is(X, "jax", "Array"):
+    if is_instance(X, "jax", "Array"):
         return cuda.adopt(X) if _jax_device(X).platform == "gpu" else np.asarray(X)
     return _from_interface(X) if hasattr(X, "__cuda_array_interface__") else None
 
@@ -32,8 +34,8 @@ def to_host(X: Any) -> Any:
 
 
 def device_id(array: Array) -> int | None:
-    """The card that holds an unwrapped array, or None if it is on the host."""
-    if _is(array, "cupy", "ndarray"):
+    """The GPU that holds an unwrapped array, or None if it is on the host."""
+    if is_instance(array, "cupy", "ndarray"):
         return array.device.id
     sparse = sys.modules.get("cupyx.scipy.sparse")
     return array.data.device.id if sparse and sparse.issparse(array) else None
@@ -41,54 +43,51 @@ def device_id(array: Array) -> int | None:
 
 def rewrap(result: Array, like: Any) -> Any:
     """A dense NumPy or CuPy result as the kind of array that `like` is, on its device."""
-    if _is(like, "torch", "Tensor"):
+    if is_instance(like, "torch", "Tensor"):
         return _export(result, sys.modules["torch"].from_dlpack).to(like.device)
-    if _is(like, "jax", "Array"):
+    if is_instance(like, "jax", "Array"):
         jax = sys.modules["jax"]
         return jax.device_put(_export(result, jax.numpy.from_dlpack), _jax_device(like))
-    home = devices.backend_of(device_id(unwrap(like)))
-    with home.active():
-        return home.asarray(result)
+    backend = devices.backend_of(device_id(unwrap(like)))
+    with backend.active():
+        return backend.asarray(result)
 
 
 def empty_tensor(like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
     """None unless `like` is a tensor. In CuPy's pool, a result could be reused while another stream still reads it."""
-    if _is(like, "torch", "Tensor") and (like.is_cuda or like.is_cpu):
+    if is_instance(like, "torch", "Tensor") and (like.is_cuda or like.is_cpu):
         return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
     return None
 
 
 def writable(out: Any) -> Any:
     """A view through which `out` can be filled."""
-    if _is(out, "jax", "Array") or (_is(out, "torch", "Tensor") and not (out.is_cuda or out.is_cpu)):
+    if is_instance(out, "jax", "Array") or (is_instance(out, "torch", "Tensor") and not (out.is_cuda or out.is_cpu)):
         raise ValueError("out cannot be a JAX array, or a tensor that is not on the CPU or CUDA. Leave it out.")
     array = unwrap(out)
     return out if array is None else array
 
 
 def sink(target: Any, backend: Backend) -> Sink:
-    """A card's backend can store its pieces anywhere, but the others only on the host."""
+    """A GPU's backend can store its pieces anywhere, but the others only on the host."""
     return target if device_id(target) is None or backend.xp is not np else _Uploads(target)
 
 
 class _Uploads:
     def __init__(self, target: Array) -> None:
-        self._target, self._home = target, devices.backend_of(device_id(target))
+        self._target = target
+        self._backend = devices.backend_of(device_id(target))
 
     def __setitem__(self, span: slice, piece: Array) -> None:
-        with self._home.active():
-            self._target[span] = self._home.asarray(piece)
-            self._home.xp.cuda.get_current_stream().synchronize()  # Its owner may read it on another stream.
-
-
-def _is(X: Any, library: str, kind: str) -> bool:
-    return isinstance(X, getattr(sys.modules.get(library), kind, ()))
+        with self._backend.active():
+            self._target[span] = self._backend.asarray(piece)
+            self._backend.xp.cuda.get_current_stream().synchronize()  # Its owner may read it on another stream.
 
 
 def _export(result: Array, from_dlpack: Any) -> Any:
     if device_id(result) is None:
         return from_dlpack(np.require(result, requirements=["C", "W"]))
-    with result.device:  # CuPy orders the consumer after the current card's stream
+    with result.device:  # CuPy orders the consumer after the current GPU's stream
         return from_dlpack(result if min(result.strides, default=0) >= 0 else result.copy())
 
 
@@ -111,7 +110,7 @@ def _from_torch(tensor: Any) -> Array:
 
 
 def _from_interface(X: Any) -> Array:
-    """CuPy would copy it to the current card, so the card that holds it is made current."""
+    """CuPy would copy it to the current GPU, so the GPU that holds it is made current."""
     cupy, address = cuda.open_device(None).xp, X.__cuda_array_interface__["data"][0]
     with cuda.open_device(cupy.cuda.runtime.pointerGetAttributes(address).device if address else None).active():
         return cupy.asarray(X)
@@ -121,7 +120,7 @@ def _jax_device(array: Any) -> Any:
     device, *others = array.devices()
     if others:
         raise ValueError(
-            f"This JAX array is spread over {len(others) + 1} devices. "
+            f"This JAX array is sharded over {len(others) + 1} devices. "
             "Gather it with jax.device_put(X, jax.devices()[0])."
         )
     return device

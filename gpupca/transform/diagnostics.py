@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from gpupca._types import F64, Array, is_sparse
 from gpupca.backends.protocol import Backend
+from gpupca.backends.sparse import summed, with_values
 from gpupca.error_model.summation import divided
 from gpupca.model import Model, conventions, ppca
-from gpupca.sources.csr import summed, with_values
 from gpupca.transform.functions import Arithmetic, BlockFunction, Projection
 
 

@@ -63,15 +63,15 @@ def test_products_copy_no_transposed_stack(machine):
 
 
 @pytest.mark.parametrize(
-    ("limit", "value", "most"), [("MOST_MEMBERS", 4, 4), ("MOST_VALUES", 2000, 3), ("JACOBI_ORDER", 8, 1)]
+    ("limit", "value", "most"), [("MAX_MATRICES", 4, 4), ("MAX_VALUES", 2000, 3), ("JACOBI_ORDER", 8, 1)]
 )
 def test_stacks_are_split_below_the_solvers_limits(machine, monkeypatch, limit, value, most):
     import cupy
 
-    from gpupca.backends.cuda import stacks
+    from gpupca.backends.cuda import linalg
 
     sizes, eigh = [], cupy.linalg.eigh
-    monkeypatch.setattr(stacks, limit, value)
+    monkeypatch.setattr(linalg, limit, value)
     monkeypatch.setattr(cupy.linalg, "eigh", lambda a: sizes.append(a.size // a.shape[-1] ** 2) or eigh(a))
     assert_each_is_its_own_pca(BatchedPCA(10, device="cuda").fit(X), X)
     assert max(sizes) == most

@@ -56,7 +56,7 @@ def test_a_full_card_can_be_opened_once_it_has_room(machine):
 
 @pytest.mark.parametrize("index", [2, -1])
 def test_no_such_card(machine, index):
-    with pytest.raises(DeviceError, match=f"no card cuda:{index}.*cuda:0, cuda:1"):
+    with pytest.raises(DeviceError, match=f"no GPU cuda:{index}.*cuda:0, cuda:1"):
         cuda.open_device(index)
 
 

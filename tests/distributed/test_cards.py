@@ -106,5 +106,5 @@ def test_bad_lists(machine, device, error, words):
 
 def test_all_of_no_cards_says_why(machine):
     machine.driver = False
-    with pytest.raises(DeviceError, match="No NVIDIA card"):
+    with pytest.raises(DeviceError, match="No NVIDIA GPU"):
         PCA(3, device="cuda:all").fit(TALL)

@@ -22,7 +22,7 @@ from threadpoolctl import threadpool_info
 from gpupca import PCA, IncrementalPCA
 from gpupca.backends.cpu import CPU
 from gpupca.errors import BadValue, DeviceError
-from gpupca.sources import dask_graphs
+from gpupca.sources import dask_workers
 from gpupca.sources.dask_workers import Workers
 from tests import standin
 from tests.distributed.conftest import WORKER_MEMORY
@@ -148,7 +148,7 @@ def test_bad_arrays_are_refused(lazy, words):
 
 
 def test_a_worker_that_lacks_the_device_says_so(client):
-    with pytest.raises(DeviceError, match=r"CuPy|NVIDIA|no card"):
+    with pytest.raises(DeviceError, match=r"CuPy|NVIDIA|no GPU"):
         PCA(1, device="cuda:99").fit(da.from_array(TALL))
 
 
@@ -180,14 +180,14 @@ def test_a_task_keeps_to_one_thread(monkeypatch):
 
 @pytest.mark.parametrize("solver", ["covariance_eigh", "krylov", "full"])
 def test_tasks_share_little_and_get_only_their_own_weights(monkeypatch, solver):
-    X, sizes, run = known(40_000, [3, 2, 1], 4), [], dask_graphs.run
+    X, sizes, run = known(40_000, [3, 2, 1], 4), [], dask_workers.run
 
     def measured(graph, keys, receive):
         ours = [task for key, task in graph.items() if "gpupca_job" in str(key) or "_band" in str(key)]
-        sizes.extend(len(dask_graphs.pack(task, False)[0]) for task in ours)
+        sizes.extend(len(dask_workers.pack(task, False)[0]) for task in ours)
         run(graph, keys, receive)
 
-    monkeypatch.setattr(dask_graphs, "run", measured)
+    monkeypatch.setattr(dask_workers, "run", measured)
     pca = PCA(2, svd_solver=solver, missing="drop").fit(da.from_array(X, 2000), sample_weight=np.full(len(X), 2.0))
     pca.transform(X[:3])  # Kernels that the client keeps must stay behind.
     pca.transform(da.from_array(X, 2000), out=np.empty((len(X), 2)))

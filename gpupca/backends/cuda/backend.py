@@ -1,4 +1,4 @@
-"""One card as a Backend."""
+"""One GPU as a Backend."""
 
 import math
 import traceback
@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 
 from gpupca._types import Array, DType, HostArray, T
-from gpupca.backends.cuda import columns, linalg, pipeline, precisions, products, sparse
+from gpupca.backends.cuda import columns, linalg, pipeline, products, sparse
 from gpupca.backends.protocol import FLOAT32, FLOAT64, Backend, Blocks, Feed, Precision, Sink, Speeds, Work
 
 DATA_CENTRE = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}  # compute capabilities with fast float64
@@ -18,8 +18,9 @@ DATA_CENTRE = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}  # compute capabilities 
 OUT_OF_MEMORY = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "_STATUS_ALLOC_FAILED")
 _IDLE_BYTES = 2**24  # that may stay in the pool after a job, so that small jobs do not wait for the driver
 
+runtime = cupy.cuda.runtime
 OPENED: dict[int, "Cuda"] = {}
-FAILED: dict[int, str] = {}  # why a card's probe failed
+FAILED: dict[int, str] = {}  # why a GPU's probe failed
 
 
 def check_version() -> None:
@@ -28,19 +29,11 @@ def check_version() -> None:
         raise ImportError(f"gpupca needs 14.2 or later, and this is {cupy.__version__}")
 
 
-def card_count() -> int:
-    return cupy.cuda.runtime.getDeviceCount()
-
-
-def current_card() -> int:
-    return cupy.cuda.runtime.getDevice()
-
-
-def opened(index: int) -> "Cuda":
-    """The card's backend. CuPy loads the toolkit's libraries late, so use each of them once."""
-    if index in OPENED:
-        return OPENED[index]
-    backend = Cuda(index)
+def opened(device_id: int) -> "Cuda":
+    """The GPU's backend. CuPy loads the toolkit's libraries late, so use each of them once."""
+    if device_id in OPENED:
+        return OPENED[device_id]
+    backend = Cuda(device_id)
     with backend.active():
         products.test_float32()
         block = backend.asarray(np.array([[4.0, 1.0], [1.0, 3.0]]))
@@ -48,22 +41,22 @@ def opened(index: int) -> "Cuda":
         values = backend.to_host(backend.eigh(backend.syrk(block, FLOAT64), 2)[0])
     if not np.allclose(values, [9, 4]):
         raise ArithmeticError(f"a probe gave the eigenvalues {values}, not 9 and 4")
-    return OPENED.setdefault(index, backend)
+    return OPENED.setdefault(device_id, backend)
 
 
 class Cuda(Backend):
     """Work is queued on the caller's current stream, so it is ordered with the caller's own."""
 
-    def __init__(self, index: int) -> None:
-        card = cupy.cuda.runtime.getDeviceProperties(index)
-        self.index = index
-        self.name = f"cuda:{index}"
+    def __init__(self, device_id: int) -> None:
+        properties = runtime.getDeviceProperties(device_id)
+        self.device_id = device_id
+        self.name = f"cuda:{device_id}"
         self.xp = cupy
-        self.model: str = card["name"].decode()
-        self.capability: tuple[int, int] = card["major"], card["minor"]
-        self.total_memory: int = card["totalGlobalMem"]
-        self.speeds = _speeds(self.capability, card["multiProcessorCount"])
-        # Large enough that the card, not Python, sets the pace.
+        self.model: str = properties["name"].decode()
+        self.capability: tuple[int, int] = properties["major"], properties["minor"]
+        self.total_memory: int = properties["totalGlobalMem"]
+        self.speeds = _speeds(self.capability, properties["multiProcessorCount"])
+        # Large enough that the GPU, not Python, sets the pace.
         self.block_bytes = min(2**29, self.total_memory // 64)
         # The eigensolver needs six matrices beside the one that it is given.
         self.largest_order = min(linalg.LARGEST_ORDER, math.isqrt(self.total_memory // (8 * 8)))
@@ -72,18 +65,16 @@ class Cuda(Backend):
 
     def describe(self) -> str:
         with self.active():
-            passed = [
-                precision.name for precision in map(self._test, (precisions.FLOAT16, precisions.TF32)) if precision
-            ]
+            names = ", ".join(precision.name for precision in self.precisions(np.dtype(np.int8)))  # It has them all.
             memory = f"{self.free_memory() / 1e9:.1f} of {self.total_memory / 1e9:.1f} GB free"
-        return f"{self.name}: {self.model}, {memory}, precisions: {', '.join([*passed, FLOAT32.name, FLOAT64.name])}"
+        return f"{self.name}: {self.model}, {memory}, precisions: {names}"
 
     def n_threads(self) -> int:
         return 1
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with cupy.cuda.Device(self.index), np.errstate(all="ignore"):
+        with cupy.cuda.Device(self.device_id), np.errstate(all="ignore"):
             try:
                 yield
             except (MemoryError, RuntimeError) as error:
@@ -97,9 +88,9 @@ class Cuda(Backend):
                 raise MemoryError(f"{self.name} ran out of memory: {error}") from error
 
     def free_memory(self) -> int:
-        with cupy.cuda.Device(self.index):
+        with cupy.cuda.Device(self.device_id):
             pool = cupy.get_default_memory_pool()
-            free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+            free = runtime.memGetInfo()[0] + pool.free_bytes()
             if free < self.total_memory // 4 and not _allocates_from(pool):
                 return self.total_memory // 4  # Another's pool, such as RMM's, may hold idle memory that we cannot see.
             limit = pool.get_limit()
@@ -107,18 +98,18 @@ class Cuda(Backend):
 
     def release_memory(self) -> None:
         """PyTorch, JAX and other processes cannot use what lies idle in CuPy's pool."""
-        with cupy.cuda.Device(self.index):
+        with cupy.cuda.Device(self.device_id):
             if (pool := cupy.get_default_memory_pool()).free_bytes() > _IDLE_BYTES:
                 pool.free_all_blocks()
 
     def precisions(self, dtype: DType) -> tuple[Precision, ...]:
-        tensor = [precisions.FLOAT16, precisions.TF32] if dtype.itemsize == 1 else [precisions.TF32]
+        tensor = [products.FLOAT16, products.TF32] if dtype.itemsize == 1 else [products.TF32]
         return (*filter(None, map(self._test, tensor)), FLOAT32, FLOAT64)
 
     def _test(self, precision: Precision) -> Precision | None:
         if precision not in self._tested:
             with self.active():
-                self._tested[precision] = precisions.tested(precision, self.capability)
+                self._tested[precision] = products.tested(precision, self.capability)
         return self._tested[precision]
 
     def asarray(self, array: Array, dtype: Any = None) -> Array:
@@ -143,21 +134,15 @@ class Cuda(Backend):
         shifted, sums = columns.shifted(block, shift, None, dtype)
         return shifted, sums.sum(axis=1)
 
-    def squares(self, block: Array) -> Array:
-        return columns.squares(block)
-
-    def round(self, block: Array, bits: int, seed: int) -> Array:
-        return columns.round_at_random(block, bits, seed)
-
-    def syrk(self, block: Array, precision: Precision) -> Array:
-        return precisions.syrk(block.astype(precision.dtype, copy=False), precision)
-
     def matmul(self, a: Array, b: Array) -> Array:
         dtype = np.promote_types(np.promote_types(a.dtype, np.float32), np.promote_types(b.dtype, np.float32))
-        if sparse.on_card(a):
+        if sparse.on_gpu(a):
             return self.asarray(sparse.tidy(a), dtype) @ b.astype(dtype, copy=False)
         return products.matmul(a.astype(dtype, copy=False), b.astype(dtype, copy=False))
 
+    squares = staticmethod(columns.squares)
+    round = staticmethod(columns.round_at_random)
+    syrk = staticmethod(products.syrk)
     eigh = staticmethod(linalg.eigh)
     svd = staticmethod(linalg.svd)
     qr_r = staticmethod(linalg.qr_r)
@@ -174,7 +159,7 @@ def _allocates_from(pool: Any) -> bool:
 
 
 def _speeds(capability: tuple[int, int], processors: int) -> Speeds:
-    """Estimates from data sheets, scaled by the card's number of multiprocessors."""
+    """Estimates from data sheets, scaled by the GPU's number of multiprocessors."""
     float32 = processors * (3.5e11 if capability > (8, 0) else 1.7e11)
     fast = capability in DATA_CENTRE
     memory = processors * (9e9 if fast else 3.5e9)

@@ -39,7 +39,7 @@ extern "C" __global__ void shift_columns(
             const Index row = first + i * lanes;
             values[i] = row < rows ? (Math)widen(block[row * row_stride]) : (Math)0;
         }
-        Sum run = 0;  // float, unless the result is double: most cards are slow at double
+        Sum run = 0;  // float, unless the result is double: most GPUs are slow at double
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
             const Index row = first + i * lanes;

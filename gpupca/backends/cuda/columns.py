@@ -26,8 +26,9 @@ C_TYPES = {
     "float64": "double",
 }
 GROUP = 256  # threads in a CUDA block
-THREADS = 2**19  # in a launch: about twice what the largest cards hold at once
+THREADS = 2**19  # in a launch: about twice what the largest GPUs hold at once
 WARP = 32
+_FLOAT32_BITS = 24  # significant ones
 
 
 def source(stored: str, math: str, out: str) -> str:
@@ -57,15 +58,15 @@ def shifted(block: Array, shift: Array, factor: Array | None, dtype: DType) -> t
 
 
 def squares(block: Array) -> Array:
-    """Float32 and float16 are squared in float32: fits ask this of every block, and most cards are slow at float64."""
+    """Float32 and float16 are squared in float32: fits ask this of every block, and most GPUs are slow at float64."""
     math = np.dtype(np.float32 if block.dtype in (np.float16, np.float32) else np.float64)
     return _sweep(_kernel("square_columns", block.dtype, math, math), block)[0].sum(axis=1)
 
 
 def round_at_random(block: Array, bits: int, seed: int) -> Array:
-    """As `Backend.round`. The lanes' sums are independent, so their squares add up to the variance of the total."""
+    """As `Backend.round`. The threads' sums are independent, so their squares add up to the variance of the total."""
     kernel = _kernel("round_columns", block.dtype, block.dtype, block.dtype)
-    squares, change, residue = _sweep(kernel, block, np.int64(24 - bits), np.int64(seed), results=3)
+    squares, change, residue = _sweep(kernel, block, np.int64(_FLOAT32_BITS - bits), np.int64(seed), results=3)
     return cupy.stack([squares, change, change * change, residue]).sum(axis=2)
 
 
@@ -75,15 +76,15 @@ def _kernel(name: str, stored: DType, math: DType, out: DType) -> Any:
 
 
 def _sweep(kernel: Any, block: Array, *rest: object, results: int = 1) -> Array:
-    """Partial sums, of shape (results, columns, lanes)."""
+    """Partial sums, of shape (results, columns, threads for each column)."""
     rows, columns = block.shape
     if not block.size:
         return cupy.zeros((results, columns, 1), dtype=np.float64)
     down = _runs_down(block)
-    lanes = min(max(THREADS // columns, WARP if down else 1), -(-rows // WARP))
-    sums = cupy.empty((results, columns, lanes), dtype=np.float64)
-    layout = np.int64(rows), np.int64(columns), *_strides(block), np.int64(lanes), np.int64(down)
-    kernel((-(-columns * lanes // GROUP),), (GROUP,), (block, *layout, sums, *rest))
+    n_threads = min(max(THREADS // columns, WARP if down else 1), -(-rows // WARP))
+    sums = cupy.empty((results, columns, n_threads), dtype=np.float64)
+    layout = np.int64(rows), np.int64(columns), *_strides(block), np.int64(n_threads), np.int64(down)
+    kernel((-(-columns * n_threads // GROUP),), (GROUP,), (block, *layout, sums, *rest))
     return sums
 
 

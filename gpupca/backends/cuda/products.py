@@ -1,7 +1,9 @@
-"""Matrix products, each with its precision named, so that CUPY_TF32 changes none of them.
+"""Matrix products through cuBLAS, and the self-tests that a GPU must pass before a precision is used.
 
-This is the only file that calls cuBLAS directly.
+Each product names its precision, so that CUPY_TF32 changes none of them.
 """
+
+from dataclasses import replace
 
 import cupy
 import numpy as np
@@ -10,15 +12,25 @@ from cupy_backends.cuda.api import runtime
 from cupy_backends.cuda.libs import cublas
 
 from gpupca._types import Array, DType
+from gpupca.backends.protocol import Precision
 
 # Tensor cores truncate as they add, so their error grows with the length of a sum. Sums over more
-# rows than this are cut into runs, which also gives narrow data enough products to fill the card.
+# rows than this are cut into runs, which also gives narrow data enough products to fill the GPU.
 RUN = 2048
 LONGEST = 2**31 - 1  # cuBLAS counts in 32 bits
 
 _LONG_SUM = 4 * RUN  # terms, from which a float32 product with a small result is also cut into runs
 _ALIGNMENT = 16  # bytes; cuBLAS's fast kernels need rows that start and end at multiples of it
+_MAX_BATCH = 2**15  # products in one call
 _SHORT_ROW = 64  # values; padding would add too much to these
+
+TF32 = Precision("tf32", np.dtype(np.float32), run=RUN, bits=11)
+# For 8-bit data: float16 holds integers up to 2,048, so each product is exact.
+FLOAT16 = Precision("float16", np.dtype(np.float16), run=RUN)
+
+_FIRST_CAPABILITY = {TF32: (8, 0), FLOAT16: (7, 0)}
+_LONG_RUN_ERROR = 1.5e-5  # in any entry; a GPU that truncates more gets runs half as long, which halves its bias
+_WORST_ERROR = 1e-4  # beyond it, even well-conditioned data would need a finer precision
 
 _TYPES = {2: runtime.CUDA_R_16F, 4: runtime.CUDA_R_32F, 8: runtime.CUDA_R_64F}
 _float32 = cublas.CUBLAS_COMPUTE_32F
@@ -69,16 +81,17 @@ def stacked(a: Array, b: Array) -> Array:
 
 def cross(block: Array, other: Array, tf32: bool = False, run: int = RUN) -> Array:
     """`block.T @ other`. Runs of rows are multiplied in batches, and summed in float64."""
-    (rows, height), width = block.shape, other.shape[1]
+    rows, height = block.shape
+    width = other.shape[1]
     dtype = np.promote_types(block.dtype, np.float32)
     if not (block.size and other.size):
         return cupy.zeros((height, width), dtype=dtype)
-    if dtype == np.float64:  # It needs no short runs, only enough of them to fill the card.
+    if dtype == np.float64:  # It needs no short runs, only enough of them to fill the GPU.
         run = max(run, 64 * width)
     block, other = _widened(block), _widened(other)
     # The stack takes no more room than the block, so wide blocks need a few batches. Each is added to the
     # last outside the tensor cores, with ordinary rounding.
-    count = max(min(rows // max(run, 2 * min(height, width)), 2**15), 1)
+    count = max(min(rows // max(run, 2 * min(height, width)), _MAX_BATCH), 1)
     stack = cupy.empty((count, block.shape[1], padded(other.shape[1], dtype)), dtype=dtype)[..., : other.shape[1]]
     start = 0
     while start < rows:
@@ -100,7 +113,7 @@ def _widened(block: Array) -> Array:
 
 
 def _multiply_runs(a: Array, b: Array, out: Array, *, tf32: bool = False, add: bool = False) -> None:
-    """Blocking the inner dimension into one run for each matrix of `out`, which gets `a[:, run] @ b[run]`."""
+    """Divide the inner dimension into one run for each matrix of `out`, which gets `a[:, run] @ b[run]`."""
     run = len(b) // len(out)
     a, b = (x if _addressing(x) else x.copy() for x in (a, b))
     _multiply(a[:, :run], run * a.strides[1], b[:run], run * b.strides[0], out, tf32=tf32, add=add)
@@ -108,10 +121,11 @@ def _multiply_runs(a: Array, b: Array, out: Array, *, tf32: bool = False, add: b
 
 def _multiply(a: Array, a_step: int, b: Array, b_step: int, out: Array, tf32: bool = False, add: bool = False) -> None:
     """The first matrix of `out` gets `a @ b`, and each of the next the product of those a step of bytes further on."""
-    (count, rows, columns), a_way, b_way = out.shape, _addressing(a), _addressing(b)
-    if max(count, rows, len(b), columns) > LONGEST or not (a_way and b_way):
+    count, rows, columns = out.shape
+    a_layout, b_layout = _addressing(a), _addressing(b)
+    if max(count, rows, len(b), columns) > LONGEST or not (a_layout and b_layout):
         raise MemoryError(f"cuBLAS cannot multiply matrices of shapes {a.shape} and {b.shape}.")
-    (a_op, a_lead), (b_op, b_lead) = a_way, b_way
+    (a_op, a_lead), (b_op, b_lead) = a_layout, b_layout
     single = cublas.CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else _float32
     compute = {2: cublas.CUBLAS_COMPUTE_32F, 4: single, 8: cublas.CUBLAS_COMPUTE_64F}[a.itemsize]
     out_lead = out.strides[1] // out.itemsize if rows > 1 else columns
@@ -136,3 +150,34 @@ def _addressing(matrix: Array) -> tuple[int, int] | None:
         if (columns == 1 or view.strides[1] == view.itemsize) and columns <= lead <= LONGEST:
             return operation, lead
     return None
+
+
+def syrk(block: Array, precision: Precision) -> Array:
+    block = block.astype(precision.dtype, copy=False)
+    return cross(block, block, tf32=precision.name == TF32.name, run=precision.run or RUN)
+
+
+def tested(precision: Precision, capability: tuple[int, int]) -> Precision | None:
+    """The precision with the error that it shows on the current GPU, or None if it is of no use there."""
+    if capability < _FIRST_CAPABILITY[precision]:
+        return None
+    try:
+        error = _largest_error(precision)
+        if error > _LONG_RUN_ERROR:
+            precision = replace(precision, run=precision.run // 2)
+            error = _largest_error(precision)
+    except cublas.CUBLASError:
+        return None
+    return replace(precision, error=error) if error <= _WORST_ERROR else None
+
+
+def _largest_error(precision: Precision) -> float:
+    """Of two full runs, with a factor common to all columns, so that sums grow and any truncation shows."""
+    random = np.random.default_rng(0)
+    shape = (2 * precision.run, 32)
+    sample = random.uniform(-170, 170, shape) + random.uniform(-85, 85, (shape[0], 1))
+    sample = (sample.astype(np.float16) if precision.bits else sample.round()).astype(np.float64)  # no rounding needed
+    product = syrk(cupy.asarray(sample.astype(precision.dtype)), precision).get()
+    exact = sample.T @ sample
+    norms = np.sqrt(exact.diagonal())
+    return float((abs(product - exact) / np.outer(norms, norms)).max())

@@ -1,25 +1,20 @@
-"""Sparse matrices on the card."""
+"""Sparse matrices on the GPU."""
 
 import cupy
 import cupyx.scipy.sparse
 import numpy as np
 
 from gpupca._types import Array, DType
-from gpupca.backends.cuda.transfer import device_dtype
+from gpupca.backends.sparse import compressed, summed
 
 
-def on_card(array: Array) -> bool:
+def on_gpu(array: Array) -> bool:
     return bool(cupyx.scipy.sparse.issparse(array))
 
 
 def tidy(matrix: Array) -> Array:
     """CSR or CSC, sorted and free of duplicates. CuPy's products would tidy the caller's in place."""
-    if matrix.format not in ("csr", "csc"):
-        matrix = matrix.tocsr(copy=True)
-    if not matrix.has_canonical_format:
-        matrix = matrix.copy()
-        matrix.sum_duplicates()
-    return matrix
+    return summed(matrix if matrix.format in ("csr", "csc") else matrix.tocsr(copy=True))
 
 
 def dense(matrix: Array) -> Array:
@@ -37,20 +32,15 @@ def parts(matrix: Array) -> list[tuple[Array, DType]]:
     if max(matrix.nnz, *matrix.shape) >= 2**31:
         raise MemoryError(f"A sparse block of shape {matrix.shape} is too large for 32-bit indices.")
     index = np.dtype(np.int32)
-    return [
-        (matrix.data[: matrix.nnz], device_dtype(matrix.dtype)),
-        (matrix.indices[: matrix.nnz], index),
-        (matrix.indptr, index),
-    ]
+    return [(matrix.data[: matrix.nnz], matrix.dtype), (matrix.indices[: matrix.nnz], index), (matrix.indptr, index)]
 
 
 def assemble(arrays: list[Array], layout: str, shape: tuple[int, int]) -> Array:
-    """The matrix whose `parts` are these arrays on the card. cuSPARSE needs its values to be floats."""
-    values, indices, pointers = arrays
+    """The matrix whose `parts` are these arrays on the GPU. cuSPARSE needs its values to be floats."""
+    values, indices, indptr = arrays
     values = values.astype(np.float32 if np.can_cast(values.dtype, np.float32) else np.float64, copy=False)
     build = cupyx.scipy.sparse.csr_matrix if layout == "csr" else cupyx.scipy.sparse.csc_matrix
-    # Given the arrays, CuPy's constructor would wait for the card to check them, and again for their order.
-    matrix = build(shape, dtype=values.dtype)
-    matrix.data, matrix.indices, matrix.indptr = values, indices, pointers
+    # CuPy would wait for the GPU to check the arrays, and again to check their order.
+    matrix = compressed(build, values, indices, indptr, shape)
     matrix.has_canonical_format = True
     return matrix
