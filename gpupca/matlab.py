@@ -170,9 +170,8 @@ def newpca(X: Any, *, device: str = "auto", memory: int | str | None = None) -> 
     variances, whitening_scale = (np.pad(values, (0, len(rest))) for values in (model.variances, model.whitening_scale))
     scores = np.zeros((n, d), model.dtype)
     transform(model, patches.T, options, scores[:, : model.n_components])
-    V, E = (
-        typed_matrix(matrix, model.dtype, model.tol) for matrix in (whitening_scale[:, None] * components, components.T)
-    )
+    V = typed_matrix(whitening_scale[:, None] * components, model.dtype, model.tol)
+    E = typed_matrix(components.T, model.dtype, model.tol)
     return Newpca(scores.T, V, E, np.diag(typed(variances, model.dtype, model.tol)))
 
 
@@ -261,18 +260,15 @@ def _without_missing(source: Source, options: Options, weights: HostArray | None
         score /= stretch**0.5
     latent = model.variances * (mean_weight / stretch)
     divisors = model.divisors * stretch**0.5
-    dof = n - model.center
-    return Decomposition(
-        model.components, latent, model.is_nonnull, score, model.centre, model.feature_std, divisors, dof
-    )
+    columns = model.centre, model.feature_std, divisors
+    return Decomposition(model.components, latent, model.is_nonnull, score, *columns, dof=n - model.center)
 
 
 def _with_missing(source: Source, options: Options, weights: HostArray | None, pairwise: bool) -> Decomposition:
     """Each column is centred and scaled by all the values that it has, before missing values are dealt with."""
     table = _on_host(source, allow_nan=True).astype(F64)
-    present = ~np.isnan(table)
     weights = np.ones(len(table)) if weights is None else weights
-    mean, std = _present_moments(table, present, weights)
+    mean, std = _present_moments(table, weights)
     divisors = np.ones(len(mean)) if isinstance(options.scale, bool) else options.scale
     if options.scale is True:
         divisors = np.where(std > storage_eps(source.dtype) * abs(mean), std, 1.0)
@@ -280,7 +276,7 @@ def _with_missing(source: Source, options: Options, weights: HostArray | None, p
     table -= mu
     table /= divisors
     solve = _pairwise if pairwise else _complete_rows
-    components, latent, dof = solve(table, present, weights, options)
+    components, latent, dof = solve(table, weights, options)
     # The table's own rounding is that of the stored values, which centring has hidden from the solver.
     rms = np.sqrt(components**2 @ (np.hypot(mean, std) / divisors) ** 2)
     is_nonnull = latent**0.5 > conventions.null_level(np, latent**0.5, rms, source.dtype, len(table), len(mean))
@@ -296,7 +292,8 @@ def _unbiasing(fractions: HostArray) -> HostArray:
     return 1 - (fractions**2).sum(axis=0)
 
 
-def _present_moments(table: HostArray, present: HostArray, weights: HostArray) -> tuple[HostArray, HostArray]:
+def _present_moments(table: HostArray, weights: HostArray) -> tuple[HostArray, HostArray]:
+    present = ~np.isnan(table)
     counts = present.sum(axis=0)
     if counts.min() < 2:
         raise ValueError(
@@ -311,10 +308,8 @@ def _present_moments(table: HostArray, present: HostArray, weights: HostArray) -
     return origin + offset, np.sqrt(np.einsum("ij,ij,ij->j", fractions, shifted, shifted) / _unbiasing(fractions))
 
 
-def _complete_rows(
-    table: HostArray, present: HostArray, weights: HostArray, options: Options
-) -> tuple[HostArray, HostArray, int]:
-    complete = present.all(axis=1)
+def _complete_rows(table: HostArray, weights: HostArray, options: Options) -> tuple[HostArray, HostArray, int]:
+    complete = ~np.isnan(table).any(axis=1)
     count = int(complete.sum())
     if count < 2:
         raise ValueError(
@@ -328,15 +323,13 @@ def _complete_rows(
     return model.components, model.variances * (count / dof), dof
 
 
-def _pairwise(
-    table: HostArray, present: HostArray, weights: HostArray, options: Options
-) -> tuple[HostArray, HostArray, int]:
-    indicators = present.astype(F64)
+def _pairwise(table: HostArray, weights: HostArray, options: Options) -> tuple[HostArray, HostArray, int]:
+    indicators = (~np.isnan(table)).astype(F64)
     dof = indicators.T @ indicators - options.center
     if dof.min() < 1:
         first, second = np.argwhere(dof < 1)[0]
         raise ValueError(f"Columns {first} and {second} have too few rows in common for a covariance. Drop one.")
-    rows = np.where(present, table, 0.0) * np.sqrt(weights)[:, None]
+    rows = np.where(indicators, table, 0.0) * np.sqrt(weights)[:, None]
     hint = 'Pairs of columns that are measured on different rows can give that: use Rows="complete".'
     components, latent = _eigenpairs(rows.T @ rows / dof, F64, options, hint)
     return components, latent, int(np.triu(dof, 1).max() or dof.max())

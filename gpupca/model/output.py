@@ -53,8 +53,8 @@ class Importance:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, model: Model) -> "Importance":
-        return cls(model.component_std, model.variances, model.ratios, model.ratios.cumsum(), notes(model))
+    def of(cls, model: Model, first: int = 0) -> "Importance":
+        return cls(model.component_std, model.variances, model.ratios, model.ratios.cumsum(), notes(model, first))
 
     def rows(self) -> list[tuple[str, float, float, float, float]]:
         """Each component's name and its four values, for Python, the command line and the report."""

@@ -13,18 +13,19 @@ from matplotlib.colorbar import Colorbar
 from matplotlib.colors import Normalize, to_rgba_array
 from matplotlib.lines import Line2D
 
-from gpupca._types import Array
-from gpupca.plot.style import LITERAL, counted, shown
+from gpupca._types import HostArray
+from gpupca.plot.common import LITERAL, counted, shown
 
 # Matplotlib's twenty, the strong ones first, with its two greys replaced: grey means no colour of its own.
-_TWENTY = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])
-_TWENTY[[7, 17]] = to_rgba_array(["#1b2a49", "#f2d413"])
+_PALETTE = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])
+_PALETTE[[7, 17]] = to_rgba_array(["#1b2a49", "#f2d413"])
 _OTHER, _MISSING = to_rgba_array(["#aeb2b8", "#dcdee1"])
-_MOST_COUNTED, _MOST_CLASS_NUMBERS = 50_000, 200
+_MAX_COUNTED = 50_000  # distinct values
+_MAX_CLASS_NUMBERS = 200
 _NO_NUMBER = ("NA", "N/A", "NaN", "nan", math.inf, -math.inf)
 
 
-def _distinct(values: Array) -> tuple[Array, list[Any]]:
+def _factorize(values: HostArray) -> tuple[HostArray, list[Any]]:
     """Each row's position among the distinct values, and those. A missing or empty one is at -1."""
     import pandas as pd  # Slow to load, and rows without labels do not need it.
 
@@ -33,7 +34,7 @@ def _distinct(values: Array) -> tuple[Array, list[Any]]:
     return np.append(np.where(empty, -1, np.cumsum(~empty) - 1), -1)[codes], keys[~empty].tolist()
 
 
-def _numbers(values: Any) -> Array:
+def _numbers(values: HostArray) -> HostArray:
     """With NaN for what is no finite number."""
     import pandas as pd
 
@@ -41,7 +42,7 @@ def _numbers(values: Any) -> Array:
     return np.where(np.isfinite(numbers), numbers, np.nan)
 
 
-def _natural(key: object) -> str:
+def _natural_order(key: object) -> str:
     """Sorts "day 2" before "day 10"."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(key).lower())
 
@@ -52,24 +53,26 @@ class Tally:
     def __init__(self) -> None:
         self.counts: Counter[Any] = Counter()
         self.complete = True  # False once rare values have been forgotten to save memory
-        self.numeric, self.gaps = True, False
+        self.numeric = True
+        self.has_missing = False
         self.low, self.high = math.inf, -math.inf
         self.bulk = math.inf, -math.inf  # the range without the extremes
 
-    def add(self, values: Array) -> None:
+    def add(self, values: HostArray) -> None:
         if self.numeric:
             self._measure(values)
         if self.complete or not (self.numeric and values.dtype.kind in "iuf"):
-            codes, keys = _distinct(values)
-            self.gaps |= bool((codes < 0).any())
+            codes, keys = _factorize(values)
+            self.has_missing |= bool((codes < 0).any())
             self.counts.update(dict(zip(keys, np.bincount(codes + 1)[1:].tolist(), strict=True)))
             if self.numeric:
                 words = np.array([key for key in keys if key not in _NO_NUMBER], object)
                 self.numeric = not np.isnan(_numbers(words)).any()
-        if len(self.counts) > _MOST_COUNTED:
-            self.counts, self.complete = Counter(dict(self.counts.most_common(_MOST_COUNTED // 10))), False
+        if len(self.counts) > _MAX_COUNTED:
+            self.counts = Counter(dict(self.counts.most_common(_MAX_COUNTED // 10)))
+            self.complete = False
 
-    def _measure(self, values: Array) -> None:
+    def _measure(self, values: HostArray) -> None:
         numbers = _numbers(values)
         if len(numbers := numbers[~np.isnan(numbers)]):
             self.low, self.high = min(self.low, numbers.min()), max(self.high, numbers.max())
@@ -81,11 +84,11 @@ class Tally:
         """Numbers are measurements, unless they are few and whole, or count up from 0 or 1 as classes do."""
         if not self.numeric or self.low >= self.high:
             return False
-        numbers, distinct = _numbers(np.array(list(self.counts), object)), len(self.counts)
-        if not self.complete or (numbers % 1 > 0).any():
+        distinct = len(self.counts)
+        if not self.complete or (_numbers(np.array(list(self.counts), object)) % 1 > 0).any():
             return distinct > 2
-        classes = self.low in (-1, 0, 1) and self.high - self.low < distinct <= _MOST_CLASS_NUMBERS
-        return distinct > len(_TWENTY) and not classes
+        classes = self.low in (-1, 0, 1) and self.high - self.low < distinct <= _MAX_CLASS_NUMBERS
+        return distinct > len(_PALETTE) and not classes
 
 
 class Scale:
@@ -99,17 +102,17 @@ class Scale:
         self._cut = ("neither", "min", "max", "both")[int(tally.low < low) + 2 * int(tally.high > high)]
         self._map = ScalarMappable(Normalize(low, high), colormaps["viridis"].with_extremes(bad=_MISSING))
 
-    def encode(self, values: Array) -> Array:
+    def encode(self, values: HostArray) -> HostArray:
         return _numbers(values)
 
-    def colours(self, codes: Array) -> Array:
+    def colours(self, codes: HostArray) -> HostArray:
         return self._map.to_rgba(codes)
 
-    def plain(self, codes: Array) -> Array:
+    def is_grey(self, codes: HostArray) -> HostArray:
         """The rows drawn in grey, which go under the others."""
         return np.isnan(codes)
 
-    def explain(self, ax: Axes) -> None:
+    def draw_key(self, ax: Axes) -> None:
         colour_bar(ax, self._map, shown(self.title), extend=self._cut)
 
 
@@ -117,42 +120,36 @@ class Groups:
     """A colour for each of the commonest values, and grey for the rest."""
 
     def __init__(self, tally: Tally, title: object) -> None:
-        self.title, self._tally = title, tally
-        keys = [key for key, _ in tally.counts.most_common(len(_TWENTY))]
-        order = np.argsort(_numbers(np.array(keys, object)) if tally.numeric else [_natural(key) for key in keys])
+        self.title = title
+        self._tally = tally
+        keys = [key for key, _ in tally.counts.most_common(len(_PALETTE))]
+        order = np.argsort(_numbers(np.array(keys, object)) if tally.numeric else [_natural_order(key) for key in keys])
         self._codes = {keys[at]: code for code, at in enumerate(order)}
-        self._palette = np.vstack([_TWENTY[: len(keys)], _OTHER, _MISSING])
+        self._palette = np.vstack([_PALETTE[: len(keys)], _OTHER, _MISSING])
 
-    def encode(self, values: Array) -> Array:
-        (codes, keys), other = _distinct(values), len(self._codes)
+    def encode(self, values: HostArray) -> HostArray:
+        codes, keys = _factorize(values)
+        other = len(self._codes)
         return np.array([*(self._codes.get(key, other) for key in keys), other + 1], np.float64)[codes]
 
-    def colours(self, codes: Array) -> Array:
+    def colours(self, codes: HostArray) -> HostArray:
         return self._palette[codes.astype(int)]
 
-    def plain(self, codes: Array) -> Array:
+    def is_grey(self, codes: HostArray) -> HostArray:
         return codes >= len(self._codes)
 
-    def explain(self, ax: Axes) -> None:
+    def draw_key(self, ax: Axes) -> None:
         names = [shown(int(key) if isinstance(key, float) and key.is_integer() else key) for key in self._codes]
         entries = list(zip(names, self._palette, strict=False))
         if others := len(self._tally.counts) - len(names):
             entries.append((counted(others, "other label") if self._tally.complete else "other labels", _OTHER))
-        if self._tally.gaps:
+        if self._tally.has_missing:
             entries.append(("no label", _MISSING))
         marks = [Line2D([], [], marker="o", linestyle="", markersize=5, color=colour) for _, colour in entries]
-        legend = ax.legend(
-            marks,
-            [""] * len(marks),  # The names go in afterwards, since a legend may skip one with a leading underscore.
-            title=shown(self.title),
-            loc="upper left",
-            bbox_to_anchor=(1, 1),
-            alignment="left",
-            frameon=False,
-            fontsize="small",
-            handletextpad=0.1,
-            labelspacing=0.3,
-        )
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "alignment": "left"}
+        look: dict[str, Any] = {"frameon": False, "fontsize": "small", "handletextpad": 0.1, "labelspacing": 0.3}
+        # The names go in afterwards, since a legend may skip one with a leading underscore.
+        legend = ax.legend(marks, [""] * len(marks), title=shown(self.title), **place, **look)
         legend.get_title().set(size="small", weight="bold", **LITERAL)
         for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
             text.set(text=name, **LITERAL)

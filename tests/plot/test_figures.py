@@ -12,7 +12,7 @@ from scipy import stats
 
 from gpupca import PCA, plot
 from gpupca.datasets import hald
-from gpupca.plot.series import stretches
+from gpupca.plot.common import binned_ranges
 
 AWKWARD = ["$5 and $6", r"$\frac$", "_hidden", "<b>&amp;", r"C:\new\$x", "Ωμέγα"]
 # MATLAB's published results for the Hald table.
@@ -87,7 +87,7 @@ def test_the_grid_counts_every_row_or_says_why_not(ax):
     expected = np.histogram2d(y, x, counts.shape, [(bottom, top), (left, right)])[0]
     assert counts.sum() == len(x) and right < 50
     np.testing.assert_array_equal(counts, expected)
-    assert ax.texts[0].get_text() == "Not shown: 3 rows with gaps; 1 row far outside the view"
+    assert ax.texts[0].get_text() == "Not shown: 3 rows with missing values; 1 row far outside the view"
 
 
 def test_row_order_hides_no_group(ax):
@@ -198,7 +198,7 @@ def test_stretches_do_not_depend_on_the_blocks():
     values = normal(6995)[:, 0]
     values[::11] = np.nan
     runs, edges = np.append(values, [np.nan] * 5).reshape(-1, 7), [0, 3, 14, 15, 4000, 6995]
-    found = stretches([(span, values[span]) for span in map(slice, edges, edges[1:])], len(values))
+    found = binned_ranges([(span, values[span]) for span in map(slice, edges, edges[1:])], len(values))
     np.testing.assert_allclose(found[1:], [f(runs, axis=1) for f in (np.nanmin, np.nanmean, np.nanmax)])
 
 

@@ -15,8 +15,7 @@ from gpupca import scan
 from gpupca.datasets import hald
 from gpupca.fit.run import fit
 from gpupca.options import Options
-from gpupca.report import write_report
-from gpupca.report.drawing import image_shape
+from gpupca.report import image_shape, write_report
 from tests.plot.test_figures import AWKWARD, normal
 
 
