@@ -154,10 +154,9 @@ def _checked(settings: dict[str, Any], stored: Any) -> FittedBatch:
     for key, array in arrays.items():
         letters, dtype = _ARRAYS[key]
         file.check_array(key, array, tuple(sizes[letter] for letter in "m" + letters), np.dtype(dtype).kind)
-    file.check_values(arrays)
-    file.check_settings(settings)
+    file.check_values(settings, arrays)
     if (arrays["count"] <= 1).any():
         raise ValueError("count is not above 1")
     if ((arrays["components"] < 0) | (arrays["components"] > sizes["k"])).any():
-        raise ValueError("components does not match the axes")
+        raise ValueError("a number of components is out of range")
     return FittedBatch.from_data(settings, arrays)

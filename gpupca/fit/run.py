@@ -99,8 +99,8 @@ def run_plan(
             spectrum, moments = attempt.solver(A, problem, attempt.precision)
             components = check_accuracy(spectrum, moments, problem, attempt.precision, A.components)
             seconds = perf_counter() - started
-            facts = reader.n_passes, components.error, seconds, 0 if is_krylov else krylov_passes
-            report = Report(route.solver, plan.backend.name, attempt.precision.name, *facts)
+            names = route.solver, plan.backend.name, attempt.precision.name
+            report = Report(*names, reader.n_passes, components.error, seconds, 0 if is_krylov else krylov_passes)
             return make_model(components, moments, problem, options, source.feature_names, report)
         spectrum = None  # Its vectors would take room from the next attempt.
         krylov_passes += is_krylov * (reader.n_passes - n_passes)

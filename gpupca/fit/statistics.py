@@ -7,6 +7,7 @@ their QR factor to `r_factor`, which squares nothing.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from gpupca.fit.run import Escalation, Retries
 from gpupca.model import Model, Report
 from gpupca.options import Options, Problem, SampleSize
 from gpupca.preprocess.moments import Moments
-from gpupca.preprocess.operator import padded_rows
+from gpupca.preprocess.operator import as_rows
 from gpupca.solvers import covariance, qr
 from gpupca.solvers.base import Spectrum
 from gpupca.sources import tensors
@@ -112,9 +113,7 @@ class ScatterStatistics:
         moments = Moments(problem.preprocessing, n, self.origin + self.offset, np.zeros_like(squares), squares)
         moments.check_range(F64)
 
-        def components(_: Moments, vectors: Array, values: HostArray, k: int, dtype: DType) -> HostArray:
-            return padded_rows(backend.to_host(vectors).T, k)
-
+        components = partial(as_rows, backend)
         solvers: list[SolverName] = ["full"] if options.solver == "full" else ["covariance_eigh", "full"]
         escalation = Escalation()
         for solver in solvers:

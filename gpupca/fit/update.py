@@ -95,11 +95,9 @@ def _of_chunk(
                 r_factor, moments = A.r_factor(qr.tsqr, qr.merge)
                 matrix = xp.zeros((A.dim, A.dim))
                 bounds = ErrorBounds()
-            used = (precision or FLOAT64).name
-            origin, offset = moments.shift, moments.offset
-            return ScatterStatistics(
-                size, origin, offset, matrix, r_factor, bounds, chunk.dtype, problem.tol, used, A.backend.name
-            )
+            names = (precision or FLOAT64).name, A.backend.name
+            means = moments.shift, moments.offset
+            return ScatterStatistics(size, *means, matrix, r_factor, bounds, chunk.dtype, problem.tol, *names)
         scatter = matrix = None  # type: ignore[assignment]  # They would take room from the next attempt.
     raise escalation.failure("Check the device.")
 

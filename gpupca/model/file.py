@@ -7,46 +7,43 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from gpupca._types import Array, T
+from gpupca._types import Array, Missing, T
 from gpupca.files import PathLike, atomic
 from gpupca.model.model import Model, Report
 from gpupca.preprocess.steps import Preprocessing
 
 VERSION = 2
 BATCH_MARK = "gpupca_batch"  # an entry that only a batch's file has
-_SETTINGS = {"count": float, "center": bool, "whiten_epsilon": float, "missing": str, "tol": float}
 _CHOICES = {
     "center": (True, False),
     "whiten": (True, False, "zca"),
-    "missing": ("raise", "drop", "mean"),
+    "missing": get_args(Missing),
     "dtype": ("float32", "float64"),
 }
 _RANGES = {"count": (math.nextafter(1, 2), 1e300), "whiten_epsilon": (0, math.inf), "tol": (0, 1)}
 _RANGES |= {"rows": (1, 1e300), "effective_rows": (0.5, 1e300)}
-_REPORT = {"solver": str, "device": str, "precision": str, "passes": int, "error_estimate": float, "seconds": float}
-_REPORT |= {"krylov_passes": int}
-# Each array's shape, in components (k) and features (d).
-_ARRAYS = {"axes": "kd", "deviations": "k", "live": "k", "discarded": "3", "mean": "d", "spread": "d", "scale": "d"}
-_KEYS = {*_SETTINGS, *_CHOICES, *_ARRAYS, "feature_names", "scaled", "report", "parameters"}
-_OPTIONAL_KEYS = {"rows", "effective_rows", "discarded_variances", "mean_remainder"}
-_FIELDS = {  # of a model, by the file's key
-    "axes": "components",
-    "deviations": "component_std",
-    "live": "is_nonnull",
-    "discarded": "tail_norms",
-    "discarded_variances": "tail_variances",
-    "mean": "preprocessing.mean",
-    "mean_remainder": "preprocessing.mean_remainder",
-    "spread": "preprocessing.std",
-    "scale": "preprocessing.divisors",
+_MAX_STD = 1e151  # more than a fit accepts
+# By its key in the file: each array's field, and its shape in components (k), features (d) and those left out (t).
+_ARRAYS = {
+    "axes": ("components", "kd"),
+    "deviations": ("component_std", "k"),
+    "live": ("is_nonnull", "k"),
+    "discarded": ("tail_norms", "3"),
+    "discarded_variances": ("tail_variances", "t"),
+    "mean": ("preprocessing.mean", "d"),
+    "mean_remainder": ("preprocessing.mean_remainder", "d"),
+    "spread": ("preprocessing.std", "d"),
+    "scale": ("preprocessing.divisors", "d"),
 }
+_OPTIONAL_ARRAYS = "discarded_variances", "mean_remainder"
+_KEYS = {*_CHOICES, *_RANGES, *_ARRAYS, "feature_names", "scaled", "report", "parameters"}
 
 
 def save(model: Model, path: PathLike) -> None:
@@ -70,7 +67,7 @@ def to_data(model: Model) -> dict[str, Any]:
     }
     if model.effective_rows is not None:
         settings |= {"rows": int(model.n_rows), "effective_rows": float(model.effective_rows)}
-    arrays = {key: attrgetter(name)(model) for key, name in _FIELDS.items()}
+    arrays = {key: attrgetter(name)(model) for key, (name, _) in _ARRAYS.items()}
     return {"settings": settings, "arrays": {key: array for key, array in arrays.items() if array is not None}}
 
 
@@ -111,7 +108,7 @@ def from_data(settings: dict[str, Any], arrays: dict[str, Any]) -> Model:
 def load(path: PathLike) -> Model:
     if holds_batch(path):
         raise ValueError(f"{path} holds a batch of models, not one. Open it in Python with gpupca.load.")
-    return read(path, _model, _KEYS | _OPTIONAL_KEYS)
+    return read(path, _model, _KEYS)
 
 
 def holds_batch(path: PathLike) -> bool:
@@ -159,64 +156,52 @@ def _check_size(path: PathLike, stored: Any) -> None:
         raise ValueError(f"it unpacks to {size:,} bytes")
 
 
-def check_array(name: str, array: Array, shape: tuple[int, ...], kind: str) -> None:
-    if array.shape != shape or array.dtype.kind != kind or (kind == "f" and array.dtype not in ("f4", "f8")):
-        raise ValueError(f"{name} has shape {array.shape} and type {array.dtype}")
-    if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
-        raise ValueError(f"{name} is not finite")
-
-
 def _model(settings: dict[str, Any], stored: Any) -> Model:
-    arrays = {name: stored[name] for name in _ARRAYS if name != "scale" or settings["scaled"]}
-    sizes = {"3": 3, **dict(zip("kd", arrays["axes"].shape, strict=True))}
-    for name, array in arrays.items():
-        check_array(name, array, tuple(sizes[letter] for letter in _ARRAYS[name]), "b" if name == "live" else "f")
-    if "discarded_variances" in stored:
-        arrays["discarded_variances"] = _discarded_variances(stored["discarded_variances"], sizes["d"] - sizes["k"])
-    if "mean_remainder" in stored:
-        arrays["mean_remainder"] = stored["mean_remainder"]
-        check_array("mean_remainder", arrays["mean_remainder"], (sizes["d"],), "f")
-    check_values(arrays)
-    check_settings(settings)
+    absent = {key for key in _OPTIONAL_ARRAYS if key not in stored} | (set() if settings["scaled"] else {"scale"})
+    arrays = {key: stored[key] for key in _ARRAYS if key not in absent}
+    k, d = arrays["axes"].shape
+    tail = arrays.get("discarded_variances", np.zeros(0))
+    sizes = {"3": 3, "k": k, "d": d, "t": min(tail.size, d - k)}
+    for key, array in arrays.items():
+        check_array(key, array, tuple(map(sizes.get, _ARRAYS[key][1])), "b" if key == "live" else "f")
+    if (np.diff(tail, append=0) > 0).any():
+        raise ValueError("discarded_variances do not fall towards 0")
+    check_values(settings, arrays)
     names = settings["feature_names"]
-    if names is not None and (not isinstance(names, list) or list(map(type, names)) != [str] * sizes["d"]):
-        raise ValueError("the feature names do not match the axes")
+    if names is not None and (not isinstance(names, list) or list(map(type, names)) != [str] * d):
+        raise ValueError("the feature names do not match the components")
     return from_data(settings, arrays)
 
 
-def _discarded_variances(variances: Array, most: int) -> Array:
-    check_array("discarded_variances", variances, (min(variances.size, most),), "f")
-    if (np.diff(variances, append=0) > 0).any():
-        raise ValueError("discarded_variances do not fall towards 0")
-    return variances
+def check_array(key: str, array: Array, shape: tuple[int | None, ...], kind: str) -> None:
+    if array.shape != shape or array.dtype.kind != kind or (kind == "f" and array.dtype not in ("f4", "f8")):
+        raise ValueError(f"{key} has shape {array.shape} and type {array.dtype}")
+    if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
+        raise ValueError(f"{key} is not finite")
 
 
-def check_values(arrays: dict[str, Array]) -> None:
-    """Of one model, or of a batch."""
-    for name in ("deviations", "discarded", "spread"):
-        if (arrays[name] < 0).any():
-            raise ValueError(f"{name} is negative")
-    if float(arrays["deviations"].max(initial=0)) > 1e151:  # more than a fit accepts
+def check_values(settings: dict[str, Any], arrays: dict[str, Array]) -> None:
+    """Of one model, or of a batch, which has fewer settings."""
+    for key in ("deviations", "discarded", "spread"):
+        if (arrays[key] < 0).any():
+            raise ValueError(f"{key} is negative")
+    if float(arrays["deviations"].max(initial=0)) > _MAX_STD:
         raise ValueError("the variances overflow")
     if "scale" in arrays and (arrays["scale"] <= 0).any():
         raise ValueError("scale is not positive")
     with np.errstate(over="ignore"):
         lengths = np.einsum("...j,...j->...", arrays["axes"], arrays["axes"], dtype=np.float64)
     if not np.allclose(lengths[arrays["live"]], 1, atol=0.01):
-        raise ValueError("the axes are not of unit length")
-
-
-def check_settings(settings: dict[str, Any]) -> None:
-    """Those that are there: a batch has fewer."""
-    wrong = [name for name, choices in _CHOICES.items() if name in settings and settings[name] not in choices]
-    wrong += [name for name, (low, high) in _RANGES.items() if name in settings and not low <= settings[name] < high]
+        raise ValueError("axes has a row that is not of unit length")
+    wrong = [key for key, choices in _CHOICES.items() if key in settings and settings[key] not in choices]
+    wrong += [key for key, (low, high) in _RANGES.items() if key in settings and not low <= settings[key] < high]
     if wrong:
         raise ValueError(f"{wrong[0]} is {settings[wrong[0]]!r:.40}")
 
 
 def read_report(stored: dict[str, Any]) -> Report:
-    stored = {"krylov_passes": 0} | stored
-    report = Report(**stored | {name: kind(stored[name]) for name, kind in _REPORT.items()})
+    types: dict[str, Any] = {field.name: field.type for field in fields(Report)}
+    report = Report(**{name: types[name](value) for name, value in stored.items()})
     if not (repr(report).isprintable() and math.isfinite(report.error_estimate + report.seconds)):
         raise ValueError("its report cannot be shown")
     return report

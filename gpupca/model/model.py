@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from gpupca._types import Array, DType, HostArray, Missing, Whiten
+from gpupca._types import Array, DType, HostArray, Whiten
 from gpupca.model import conventions
 from gpupca.preprocess.steps import Preprocessing
 
@@ -62,25 +63,11 @@ class Model:
             if isinstance(array, np.ndarray):
                 array.setflags(write=False)
 
-    @property
-    def mean(self) -> HostArray:
-        return self.preprocessing.mean
-
-    @property
-    def feature_std(self) -> HostArray:
-        return self.preprocessing.std
-
-    @property
-    def scale(self) -> HostArray | None:
-        return self.preprocessing.divisors
-
-    @property
-    def center(self) -> bool:
-        return self.preprocessing.center
-
-    @property
-    def missing(self) -> Missing:
-        return self.preprocessing.missing
+    mean = property(attrgetter("preprocessing.mean"))
+    feature_std = property(attrgetter("preprocessing.std"))
+    scale = property(attrgetter("preprocessing.divisors"))
+    center = property(attrgetter("preprocessing.center"))
+    missing = property(attrgetter("preprocessing.missing"))
 
     @property
     def n_components(self) -> int:

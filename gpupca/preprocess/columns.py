@@ -12,7 +12,7 @@ from gpupca._types import F64, Array, DType, HostArray, T
 from gpupca.backends.protocol import Backend, Feed
 from gpupca.backends.sparse import transposed
 from gpupca.preprocess.moments import Moments
-from gpupca.preprocess.operator import BlockWork, CenteredOperator, NormalOperator, on_products
+from gpupca.preprocess.operator import BlockWork, CenteredOperator, Factory, NormalOperator, on_products
 from gpupca.preprocess.steps import BlockPreprocessor, BlockSteps, Preprocessing, shift_from_sample
 
 _SAMPLE_ROWS = 16  # from which a block's shift is taken
@@ -21,7 +21,7 @@ _SAMPLE_ROWS = 16  # from which a block's shift is taken
 class ColumnOperator(CenteredOperator):
     """A is (d, n). Its right singular vectors are the normalised scores, and centring is a projection of them."""
 
-    def _preprocessors(self) -> Callable[[Backend, DType], BlockPreprocessor]:
+    def _preprocessors(self) -> Factory:
         return partial(_ColumnPreprocessor, self.preprocessing, self.n_samples, self.steps)
 
     def _moments_from(self, sums: list[Array], dtype: DType) -> Moments:
@@ -59,9 +59,7 @@ class ColumnOperator(CenteredOperator):
         def apply(vectors: Array, dtype: DType) -> Array:
             left = self._weighted(self._centred(vectors.copy()))
             work = partial(_column_products, new_preprocessor, left, squared_factor, dtype)
-            return self._centred(
-                self._weighted(self.reader.source.fold(self.backend, self.reader.begin_pass(), work, add))
-            )
+            return self._centred(self._weighted(self._fold(work, add)))
 
         return NormalOperator(apply, norm)
 
@@ -136,7 +134,7 @@ class _ColumnPreprocessor(BlockPreprocessor):
 
 
 def _column_products(
-    new_preprocessor: Callable[[Backend, DType], BlockPreprocessor],
+    new_preprocessor: Factory,
     vectors: Array,
     squared_factor: Array | None,
     dtype: DType,
@@ -148,7 +146,6 @@ def _column_products(
     weights = None if squared_factor is None else backend.asarray(squared_factor, dtype)
     total = backend.xp.zeros(right.shape)
     for columns, raw in feed:
-        backend.add_normal_product(
-            total, raw, columns, preprocessor, right, None, None if weights is None else weights[columns]
-        )
+        own = None if weights is None else weights[columns]
+        backend.add_normal_product(total, raw, columns, preprocessor, right, None, own)
     return total

@@ -32,6 +32,7 @@ from gpupca.sources.base import BlockReader, add_each
 from gpupca.sources.csr import dense
 
 BlockWork = Callable[[Backend, Iterator[Array]], T]
+Factory = Callable[[Backend, DType], BlockPreprocessor]  # makes a preprocessor on each device
 _SAMPLE_VALUES = 2**16  # from which the first shift is taken
 _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS = 8, 256
 
@@ -85,7 +86,7 @@ class CenteredOperator(ABC):
                 sums = _accumulated(sums, backend.add_scatter(total, raw, span, preprocessor))
             return total, sums
 
-        total, sums = self.reader.source.fold(self.backend, self.reader.begin_pass(), work, add_each)
+        total, sums = self._fold(work, add_each)
         total.sample.correct(total.matrix)
         moments, norms, excess = self._centre_scatter(total.matrix, sums, precision.dtype)
         return Scatter(total.matrix, moments, total.sample.error(self.backend, norms, excess))
@@ -116,8 +117,8 @@ class CenteredOperator(ABC):
         return self
 
     @abstractmethod
-    def _preprocessors(self) -> Callable[[Backend, DType], BlockPreprocessor]:
-        """What makes a preprocessor on each device, for passes that take the moments too."""
+    def _preprocessors(self) -> Factory:
+        """For passes that take the moments too."""
 
     @abstractmethod
     def _centre_scatter(self, products: Array, sums: Any, dtype: DType) -> tuple[Moments, Array, Array]:
@@ -126,17 +127,17 @@ class CenteredOperator(ABC):
     @abstractmethod
     def _dense_moments(self, dtype: DType) -> Moments: ...
 
-    def _fold_dense(self, dtype: DType, work: BlockWork[T], merge: Callable[[T, T], T]) -> tuple[T, Any]:
-        """Run `work` on the blocks that `scatter` multiplies. Also returns their sums."""
-        return self._fold_with(self._preprocessors(), dtype, work, merge)
+    @property
+    def _fold(self) -> Callable[..., Any]:
+        """Begins a pass, as `Backend.fold` without its blocks."""
+        return partial(self.reader.source.fold, self.backend, self.reader.begin_pass())
 
-    def _fold_with(
-        self,
-        new_preprocessor: Callable[[Backend, DType], BlockPreprocessor],
-        dtype: DType,
-        work: BlockWork[T],
-        merge: Callable[[T, T], T],
+    def _fold_dense(
+        self, dtype: DType, work: BlockWork[T], merge: Callable[[T, T], T], factory: Factory | None = None
     ) -> tuple[T, Any]:
+        """Run `work` on the blocks that `scatter` multiplies, or that `factory`'s preprocessors give. Also the sums."""
+        new_preprocessor = factory or self._preprocessors()
+
         def with_sums(backend: Backend, feed: Feed) -> tuple[T, Any]:
             preprocessor = new_preprocessor(backend, dtype)
             sums = None
@@ -152,7 +153,7 @@ class CenteredOperator(ABC):
         def merge_both(first: tuple[T, Any], second: tuple[T, Any]) -> tuple[T, Any]:
             return merge(first[0], second[0]), first[1] + second[1]
 
-        return self.reader.source.fold(self.backend, self.reader.begin_pass(), with_sums, merge_both)
+        return self._fold(with_sums, merge_both)
 
     def _checked_moments(self, shift: HostArray, sums: HostArray, squares: HostArray, dtype: DType) -> Moments:
         moments = Moments(self.preprocessing, self.n_samples, shift, sums, squares)
@@ -200,11 +201,10 @@ class RowOperator(CenteredOperator):
 
     def recentred(self, moments: Moments) -> Self:
         std = (moments.scatter / self.n_samples) ** 0.5
-        return replace(
-            self, steps=replace(self.steps, shift=shift_near(np, moments.mean, std, self.steps.storage_dtype))
-        )
+        shift = shift_near(np, moments.mean, std, self.steps.storage_dtype)
+        return replace(self, steps=replace(self.steps, shift=shift))
 
-    def _preprocessors(self) -> Callable[[Backend, DType], BlockPreprocessor]:
+    def _preprocessors(self) -> Factory:
         return partial(BlockPreprocessor, self._shifted_steps)
 
     def _moments_from(self, sums: Array, squares: Array, dtype: DType) -> Moments:
@@ -226,7 +226,7 @@ class RowOperator(CenteredOperator):
         return moments, self.backend.asarray(moments.scaled(moments.squares**0.5)), excess
 
     def r_factor(self, tsqr: BlockWork[Array], merge: Callable[[Array, Array], Array]) -> tuple[Array, Moments]:
-        r_factor, sums = self._fold_with(partial(_WithIntercept, self._shifted_steps), F64, tsqr, merge)
+        r_factor, sums = self._fold_dense(F64, tsqr, merge, partial(_WithIntercept, self._shifted_steps))
         moments = self._moments_from(sums, (r_factor[:, 1:] ** 2).sum(axis=0), F64)
         return moments.finish_r_factor(self.backend, r_factor[1:, 1:]), moments
 
@@ -236,7 +236,7 @@ class RowOperator(CenteredOperator):
         scaled = vectors if moments.factor is None else vectors * put(moments.factor)[:, None]
         offset = moments.offset + (moments.shift - steps.shift)
         right = self.backend.xp.concatenate([put(-offset[None]) @ scaled, scaled])
-        return self._fold_with(partial(_WithIntercept, steps), F64, partial(on_products, work, right), merge)[0]
+        return self._fold_dense(F64, partial(on_products, work, right), merge, partial(_WithIntercept, steps))[0]
 
     def normal_operator(self, moments: Moments) -> NormalOperator:
         steps, host_offset, norm = self._minimal_shift(moments)
@@ -246,7 +246,7 @@ class RowOperator(CenteredOperator):
         def apply(vectors: Array, dtype: DType) -> Array:
             scaled = vectors * factor
             work = partial(_row_products, steps, scaled, offset @ scaled, dtype)
-            total, score_sums = self.reader.source.fold(self.backend, self.reader.begin_pass(), work, add_each)
+            total, score_sums = self._fold(work, add_each)
             total -= offset[:, None] * score_sums
             total *= factor
             return total
@@ -254,7 +254,7 @@ class RowOperator(CenteredOperator):
         return NormalOperator(apply, norm)
 
     def components(self, moments: Moments, vectors: Array, values: HostArray, k: int, dtype: DType) -> HostArray:
-        return padded_rows(self.backend.to_host(vectors).T, k)
+        return as_rows(self.backend, moments, vectors, values, k, dtype)
 
 
 class _WithIntercept(BlockPreprocessor):
@@ -279,9 +279,8 @@ def _row_products(
     total = xp.zeros(right.shape)
     score_sums = xp.zeros(right.shape[1])
     for rows, raw in feed:
-        scores = backend.add_normal_product(
-            total, raw, rows, preprocessor, right, at_centre, preprocessor.weights(rows)
-        )
+        weights = preprocessor.weights(rows)
+        scores = backend.add_normal_product(total, raw, rows, preprocessor, right, at_centre, weights)
         score_sums += scores.sum(axis=0, dtype=F64)
     return total, score_sums
 
@@ -291,7 +290,8 @@ def on_products(work: BlockWork[T], right: Array, backend: Backend, blocks: Iter
     return work(backend, (backend.matmul(block, right) for block in blocks))
 
 
-def padded_rows(rows: HostArray, n_rows: int) -> HostArray:
-    padded = np.zeros((n_rows, rows.shape[1]))
-    padded[: len(rows)] = rows
-    return padded
+def as_rows(backend: Backend, moments: Moments, vectors: Array, values: HostArray, k: int, dtype: DType) -> HostArray:
+    """`CenteredOperator.components` where the singular vectors are the components."""
+    rows = np.zeros((k, len(vectors)))
+    rows[: len(values)] = backend.to_host(vectors).T
+    return rows

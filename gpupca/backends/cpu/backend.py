@@ -85,7 +85,9 @@ class Cpu(Backend):
         return _by_runs(lambda runs: np.einsum("rij,rij->rj", runs, runs), block, _SHORT_RUN)
 
     def round(self, block: Array, bits: int, seed: int) -> Array:
-        exact, step, patterns = block.astype(np.float64), 1 << (24 - bits), block.view(np.uint32)
+        exact = block.astype(np.float64)
+        step = 1 << (24 - bits)
+        patterns = block.view(np.uint32)
         patterns += np.random.default_rng(seed).integers(step, size=block.shape, dtype=np.uint32)
         patterns &= ~np.uint32(step - 1)
         errors = block - exact
@@ -104,13 +106,8 @@ class Cpu(Backend):
             return a @ b
         if not IN_THREAD.get() and a.size * b.shape[-1] >= _SHARED_PRODUCT:
             return _shared_product(a, b, self.n_threads())
-        stacks = (
-            32 * b.size <= openblas.UNPACKED
-            and a.flags.c_contiguous
-            and b.flags.c_contiguous
-            and BLAS.has_small_kernels
-        )
-        return openblas.product_by_runs(a, b) if stacks else a @ b
+        suits = 32 * b.size <= openblas.UNPACKED and a.flags.c_contiguous and b.flags.c_contiguous
+        return openblas.product_by_runs(a, b) if suits and BLAS.has_small_kernels else a @ b
 
     def eigh(self, matrix: Array, count: int, enough: float = np.inf) -> tuple[Array, Array]:
         return openblas.eigh(matrix, count, enough)
@@ -129,19 +126,15 @@ class Cpu(Backend):
 
 def _shared_product(a: Array, b: Array, n_threads: int) -> Array:
     """`a @ b` on our own threads, split along its longest dimension."""
-    (rows, inner), columns = a.shape, b.shape[1]
+    rows, inner = a.shape
+    columns = b.shape[1]
     longest = max(rows, inner, columns)
-    spans = [slice(lane * longest // n_threads, (lane + 1) * longest // n_threads) for lane in range(n_threads)]
+    spans = [slice(i * longest // n_threads, (i + 1) * longest // n_threads) for i in range(n_threads)]
     if longest not in (rows, columns):
-        return sum(in_threads(spans, n_threads, lambda share: sum(a[:, span] @ b[span] for span in share)))
+        return sum(in_threads(spans, n_threads, lambda own: sum(a[:, span] @ b[span] for span in own)))
     out = np.empty((rows, columns), a.dtype)
-
-    def fill(share: Iterator[slice]) -> None:
-        for span in share:
-            down, across = (span, slice(None)) if longest == rows else (slice(None), span)
-            np.matmul(a[down], b[:, across], out=out[down, across])
-
-    in_threads(spans, n_threads, fill)
+    parts = [(a[span], b, out[span]) if longest == rows else (a, b[:, span], out[:, span]) for span in spans]
+    in_threads(parts, n_threads, lambda own: [np.matmul(*part) for part in own])
     return out
 
 
@@ -150,11 +143,13 @@ def _by_column(operation: np.ufunc, block: Array, values: Array, out: Array) -> 
     rows, width = block.shape
     joined = 2048 // width
     if joined > 1 and rows >= 8 * joined and block.flags.c_contiguous:
-        whole, long = rows - rows % joined, joined * width
+        whole = rows - rows % joined
+        long = joined * width
         tiled = values[None].repeat(joined, axis=0).reshape(long)
         operation(block[:whole].reshape(-1, long), tiled, out=out[:whole].reshape(-1, long))
-        block, out = block[whole:], out[whole:]
-    operation(block, values, out=out)
+        operation(block[whole:], values, out=out[whole:])
+    else:
+        operation(block, values, out=out)
 
 
 def _by_runs(total: Callable[[Array], Array], block: Array, run: int) -> Array:

@@ -15,8 +15,10 @@ UNPACKED = 10**6  # multiplications up to which OpenBLAS takes its small-matrix 
 
 def product_by_runs(a: Array, b: Array) -> Array:
     """`a @ b` as a stack of products small enough to go unpacked."""
-    (rows, inner), run = a.shape, UNPACKED // b.size // 6 * 6
-    out, whole = np.empty((rows, b.shape[1]), a.dtype), rows - rows % run
+    rows, inner = a.shape
+    run = UNPACKED // b.size // 6 * 6
+    out = np.empty((rows, b.shape[1]), a.dtype)
+    whole = rows - rows % run
     np.matmul(a[:whole].reshape(-1, run, inner), b, out=out[:whole].reshape(-1, run, b.shape[1]))
     np.matmul(a[whole:], b, out=out[whole:])
     return out
@@ -27,7 +29,8 @@ def syrk_by_strips(block: Array) -> Array:
     rows, order = block.shape
     width = min(32, -(-order // 2))
     run = min(1 << (UNPACKED // (width * order)).bit_length() - 1, 512, 2**17 // (order * block.itemsize))
-    runs, rest = block[: rows - rows % run].reshape(-1, run, order), block[rows - rows % run :]
+    runs = block[: rows - rows % run].reshape(-1, run, order)
+    rest = block[rows - rows % run :]
     lower = np.zeros((order, order), block.dtype)
     for start in range(0, order, width):
         stop = start + width + (start == 0)  # One more column keeps NumPy from calling SYRK.

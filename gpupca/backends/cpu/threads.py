@@ -1,4 +1,4 @@
-"""Lanes of work on threads, with BLAS kept from oversubscribing the cores."""
+"""Work on threads, with BLAS kept from oversubscribing the cores."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ class BlasThreads:
     """BLAS's thread counts are process-wide: the lowest that any thread asks for holds, and the last to leave restores.
 
     After a threaded call, BLAS's workers spin for longer than most of our steps take, and hold the cores that the next
-    step's lanes need. So a fit keeps BLAS to one thread, and lets it loose only on long factorisations.
+    step's threads need. So a fit keeps BLAS to one thread, and lets it loose only on long factorisations.
     """
 
     def __init__(self) -> None:
@@ -74,7 +74,8 @@ class BlasThreads:
 
     def after_fork(self) -> None:
         """The threads that held the limit do not exist in the child."""
-        self._lock, self._asked = threading.Lock(), {}
+        self._lock = threading.Lock()
+        self._asked = {}
         if self._before:
             self._ask(0, None)
 
@@ -92,7 +93,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=BLAS.after_fork)
 
 
-IN_THREAD = ContextVar("in_lane", default=False)  # whether this thread already shares the cores with others
+IN_THREAD = ContextVar("in_thread", default=False)  # whether this thread already shares the cores with others
 
 
 def threads_for(flops: float) -> AbstractContextManager[None]:

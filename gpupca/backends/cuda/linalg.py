@@ -9,6 +9,7 @@ import numpy as np
 
 from gpupca._types import Array
 from gpupca.backends.cuda import products
+from gpupca.backends.stacks import Stacks
 
 LARGEST_ORDER = 26_000  # cuSOLVER's eigensolver is reported to stop near 26,700
 # CuPy gives every stack to cuSOLVER's Jacobi solver. Its cost outgrows a loop over the divide-and-conquer one.
@@ -64,7 +65,7 @@ def _checked(factorise: Callable[..., Any], matrix: Array, **options: object) ->
     return result
 
 
-class CudaStacks:
+class CudaStacks(Stacks):
     """Stacks of small float64 matrices."""
 
     xp: Any = cupy
