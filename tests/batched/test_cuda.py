@@ -15,7 +15,7 @@ X = batch(KINDS, 40, 24, "f4")
 
 @pytest.fixture
 def machine():
-    with installed(cards=2) as machine:
+    with installed(gpus=2) as machine:
         yield machine
 
 
@@ -55,9 +55,9 @@ def test_lists_and_strided_batches_on_a_card(machine):
 def test_products_copy_no_transposed_stack(machine):
     card, data = cuda.open_device(0), on_card(X.astype(float))
     with card.active():
-        before = machine.cards[0].peak = machine.cards[0].used
+        before = machine.gpus[0].peak = machine.gpus[0].used
         products = stacks_on(card).syrk(data), stacks_on(card).syrk(data.mT)
-    assert machine.cards[0].peak - before == sum(product.nbytes for product in products)
+    assert machine.gpus[0].peak - before == sum(product.nbytes for product in products)
     np.testing.assert_allclose(products[0].get(), X.astype(float).mT @ X)
     np.testing.assert_allclose(products[1].get(), X.astype(float) @ X.mT)
 
@@ -109,9 +109,9 @@ def test_host_data_passes_through_a_small_card_and_through_two(machine):
     expected = BatchedPCA(3, device="cpu").fit_transform(data)
     cuda.open_device(0)
     np.testing.assert_allclose(BatchedPCA(3, device="cuda", memory=500_000).fit_transform(data), expected, atol=1e-4)
-    assert machine.cards[0].peak <= 500_000
-    machine.cards[0].limit = 600_000  # less than `memory` promises
+    assert machine.gpus[0].peak <= 500_000
+    machine.gpus[0].limit = 600_000  # less than `memory` promises
     np.testing.assert_allclose(BatchedPCA(3, device="cuda", memory="1GB").fit_transform(data), expected, atol=1e-4)
     both = BatchedPCA(3, device="cuda:all", memory=500_000).fit_transform(data)
     np.testing.assert_allclose(both, expected, atol=1e-4)
-    assert machine.cards[1].peak > 100_000
+    assert machine.gpus[1].peak > 100_000

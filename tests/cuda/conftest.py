@@ -10,7 +10,7 @@ from tests.standin import machine as standin
 
 
 @pytest.fixture(params=["standin", "gpu"])
-def card(request):
+def gpu(request):
     """The CUDA backend, active."""
     if request.param == "gpu" and not cuda.count():
         pytest.skip("no GPU")
@@ -22,8 +22,8 @@ def card(request):
 
 @pytest.fixture
 def machine():
-    """The stand-in with two cards, for tests that inject faults."""
-    with installed(cards=2) as machine:
+    """The stand-in with two GPUs, for tests that inject faults."""
+    with installed(gpus=2) as machine:
         yield machine
 
 
@@ -34,18 +34,18 @@ def no_thread_is_left():
 
 
 @pytest.fixture
-def traffic(card):
-    """Runs a call, and gives its result and the bytes that went to the card and came back."""
+def traffic(gpu):
+    """Runs a call, and gives its result and the bytes that went to the GPU and came back."""
 
     def counts():
         if standin.current:
-            return np.array([standin.card().uploaded, standin.card().downloaded])
-        counters = pytest.importorskip("hostcuda", reason="a real card counts no bytes").counters()
+            return np.array([standin.gpu().uploaded, standin.gpu().downloaded])
+        counters = pytest.importorskip("hostcuda", reason="a real GPU counts no bytes").counters()
         return np.array([counters.get(f"bytes {way}", 0) for way in ("host to card", "card to host")])
 
     def measure(call):
         for dtype in np.float32, np.uint8:
-            card.precisions(np.dtype(dtype))  # The self-tests' bytes are sent once in a process.
+            gpu.precisions(np.dtype(dtype))  # The self-tests' bytes are sent once in a process.
         before = counts()
         return call(), *(counts() - before)
 

@@ -1,4 +1,4 @@
-"""Every argument that takes an array takes one on any card, and every method works on data there."""
+"""Every argument that takes an array takes one on any GPU, and every method works on data there."""
 
 import sys
 from contextlib import nullcontext
@@ -20,14 +20,14 @@ from tests.truth import known
 X = known(60, [5, 4, 3, 2, 1], 5) + 3
 BATCH = X.reshape(3, 20, 5)
 DIVISORS, WEIGHTS = np.arange(1.0, 6), np.arange(60) % 3 + 1.0
-AXES = np.linalg.svd(X - X.mean(axis=0))[2][:2]
-AXES *= np.sign(AXES[[0, 1], abs(AXES).argmax(axis=1)])[:, None]
-SCORES = (X - X.mean(axis=0)) @ AXES.T
+COMPONENTS = np.linalg.svd(X - X.mean(axis=0))[2][:2]
+COMPONENTS *= np.sign(COMPONENTS[[0, 1], abs(COMPONENTS).argmax(axis=1)])[:, None]
+SCORES = (X - X.mean(axis=0)) @ COMPONENTS.T
 METHODS = ["transform", "score_samples", "hotelling_t2", "squared_residual", "t2_contributions", "q_contributions"]
 
 
-class Card:
-    """It is never the current one during a test, unless it is card 0."""
+class Gpu:
+    """It is never the current one during a test, unless it is GPU 0."""
 
     def __init__(self, index):
         self.index, self.backend = index, cuda.open_device(index)
@@ -46,8 +46,8 @@ def on(request):
     real, index = request.param.startswith("gpu"), int(request.param[-1])
     if real and cuda.count() <= index:
         pytest.skip("no such GPU")
-    with nullcontext() if real else installed(cards=2):
-        yield Card(index)
+    with nullcontext() if real else installed(gpus=2):
+        yield Gpu(index)
 
 
 @pytest.mark.parametrize("device", ["auto", "cpu", "cuda:0"])
@@ -58,7 +58,7 @@ def test_every_method(on, form, device):
     assert_allclose(on.get(pca.fit_transform(data)), SCORES, atol=1e-9)
     for method in METHODS:
         assert_allclose(on.get(getattr(pca, method)(data)), getattr(host, method)(X), atol=1e-9)
-    assert_allclose(on.get(pca.inverse_transform(on.put(SCORES))), SCORES @ AXES + X.mean(axis=0))
+    assert_allclose(on.get(pca.inverse_transform(on.put(SCORES))), SCORES @ COMPONENTS + X.mean(axis=0))
     assert_allclose(pca.score(data), host.score(X))
     assert_allclose(pca.control_limits(0.5, data), host.control_limits(0.5, X))
 
@@ -67,8 +67,8 @@ def test_every_method(on, form, device):
 def test_rows_shards_and_chunks(on, kind):
     shards = [on.put(X[:25]), on.put(X[25:])]
     for data in shards, iter(shards), [on.put(row) for row in X]:
-        assert_allclose(kind(2).fit(data).components_, AXES, atol=1e-9)
-    assert_allclose(kind(2).partial_fit(shards[0]).partial_fit(shards[1]).components_, AXES, atol=1e-9)
+        assert_allclose(kind(2).fit(data).components_, COMPONENTS, atol=1e-9)
+    assert_allclose(kind(2).partial_fit(shards[0]).partial_fit(shards[1]).components_, COMPONENTS, atol=1e-9)
 
 
 @pytest.mark.parametrize(("whiten", "width"), [(False, 0), ("zca", 5)])
@@ -77,9 +77,9 @@ def test_no_components(on, whiten, width):
 
 
 @pytest.mark.parametrize("device", ["auto", "cpu", "cuda:0"])
-@pytest.mark.parametrize("form", ["host", "card 0", "stream", "sparse", "dask"])
-def test_out_on_a_card(on, form, device):
-    data = {"card 0": Card(0).put(X), "stream": iter(np.split(X, 3)), "sparse": sp.csr_array(X)}.get(form, X)
+@pytest.mark.parametrize("form", ["host", "device 0", "stream", "sparse", "dask"])
+def test_out_on_a_device(on, form, device):
+    data = {"device 0": Gpu(0).put(X), "stream": iter(np.split(X, 3)), "sparse": sp.csr_array(X)}.get(form, X)
     if form == "dask":
         data = pytest.importorskip("dask.array").from_array(X, (20, 5))
     out = on.put(np.zeros((60, 2)))
@@ -96,7 +96,7 @@ def test_out_on_the_host(on, tmp_path):
 @pytest.mark.parametrize("kind", [PCA, IncrementalPCA])
 def test_divisors_and_weights(on, kind, tmp_path):
     expected = np.linalg.eigvalsh(np.cov((X / DIVISORS).T, fweights=WEIGHTS))[::-1]
-    for data in X, Card(0).put(X):
+    for data in X, Gpu(0).put(X):
         pca = kind(scale=on.put(DIVISORS)).fit(data, sample_weight=on.put(WEIGHTS))
         assert_allclose(pca.explained_variance_, expected)
     pca.keep(2).save(tmp_path / "model.npz")
@@ -116,7 +116,7 @@ def test_set_output(on, library):
 def test_a_batch(on, device, tmp_path):
     weights = WEIGHTS.reshape(3, 20)
     expected = np.stack([PCA(2, scale=DIVISORS).fit_transform(x, None, w) for x, w in zip(BATCH, weights, strict=True)])
-    for data in BATCH, Card(0).put(BATCH), on.put(BATCH):
+    for data in BATCH, Gpu(0).put(BATCH), on.put(BATCH):
         pca = BatchedPCA(2, scale=on.put(DIVISORS), device=device).fit(data, sample_weight=on.put(weights))
         assert_allclose(on.get(pca.transform(data, out=on.put(np.zeros((3, 20, 2))))), expected, atol=1e-9)
         assert_allclose(on.get(pca.transform(on.put(BATCH))), expected, atol=1e-9)

@@ -1,4 +1,4 @@
-"""device="auto" uses a card only where that helps, says when it cannot, and leaves the card as it found it."""
+"""device="auto" uses a GPU only where that helps, says when it cannot, and leaves the GPU as it found it."""
 
 import sys
 import warnings
@@ -44,7 +44,7 @@ def test_a_job_must_repay_the_start_that_it_would_cause(machine, monkeypatch, tm
         assert least_seconds() == 30
 
 
-def test_a_broken_card_is_named_once_and_probed_once(machine, always_repays):
+def test_a_broken_device_is_named_once_and_probed_once(machine, always_repays):
     machine.missing.add("cusolver")
     with pytest.warns(UserWarning, match="using the CPU.*libcusolver.*pip install") as caught:
         assert PCA(2).fit(X).report_.device == "cpu"
@@ -54,7 +54,7 @@ def test_a_broken_card_is_named_once_and_probed_once(machine, always_repays):
 
 
 @pytest.mark.parametrize(("files", "visible", "warns"), [(1, None, True), (1, "", False), (0, None, False)])
-def test_a_missing_driver_is_named_only_where_there_is_a_card(
+def test_a_missing_driver_is_named_only_where_there_is_a_device(
     machine, always_repays, monkeypatch, tmp_path, files, visible, warns
 ):
     machine.driver = False
@@ -69,7 +69,7 @@ def test_a_missing_driver_is_named_only_where_there_is_a_card(
     assert len(caught) == warns
 
 
-def test_data_on_a_broken_card_is_refused(machine):
+def test_data_on_a_broken_device_is_refused(machine):
     data = sys.modules["cupy"].asarray(X)
     machine.missing.add("cusolver")
     with pytest.raises(gpupca.DeviceError, match="libcusolver"):
@@ -87,11 +87,11 @@ JOBS = {
 
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("seen", [True, False])
-def test_a_busy_card_leaves_the_job_to_the_cpu(machine, always_repays, monkeypatch, job, seen):
-    card = cuda.open_device(0)
-    machine.cards[0].limit = 500
+def test_a_busy_device_leaves_the_job_to_the_cpu(machine, always_repays, monkeypatch, job, seen):
+    gpu = cuda.open_device(0)
+    machine.gpus[0].limit = 500
     if not seen:  # Another program takes the memory after the plan is made.
-        monkeypatch.setattr(card, "free_memory", lambda: 2**33)
+        monkeypatch.setattr(gpu, "free_memory", lambda: 2**33)
     with pytest.warns(UserWarning, match="using the CPU.*memory.*empty_cache"):
         found = JOBS[job]("auto")
     np.testing.assert_allclose(found, JOBS[job]("cpu"), atol=1e-4)
@@ -101,29 +101,29 @@ def test_a_busy_card_leaves_the_job_to_the_cpu(machine, always_repays, monkeypat
 
 @pytest.mark.parametrize("job", JOBS)
 def test_idle_memory_goes_back_to_the_driver(machine, job):
-    machine.cards[0].idle = 2**30
+    machine.gpus[0].idle = 2**30
     JOBS[job]("cuda")
-    assert machine.cards[0].pool_freed
+    assert machine.gpus[0].pool_freed
 
 
 def test_cupys_own_users_keep_their_pool(machine):
-    machine.cards[0].idle = 2**30
+    machine.gpus[0].idle = 2**30
     PCA(2).fit_transform(sys.modules["cupy"].asarray(X))
-    assert not machine.cards[0].pool_freed
+    assert not machine.gpus[0].pool_freed
 
 
-def test_the_pool_is_empty_after_a_large_fit_of_host_data(card):
-    pool = card.xp.get_default_memory_pool()
+def test_the_pool_is_empty_after_a_large_fit_of_host_data(gpu):
+    pool = gpu.xp.get_default_memory_pool()
     PCA(2, device="cuda").fit_transform(np.tile(X, (5, 1)))
     assert pool.free_bytes() <= 2**24
 
 
-def test_another_librarys_pool_is_not_taken_for_a_full_card(machine, monkeypatch):
-    card, cupy = cuda.open_device(0), sys.modules["cupy"]
-    monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", lambda: (1000, card.total_memory))
-    assert card.free_memory() == 1000
+def test_another_librarys_pool_is_not_taken_for_a_full_device(machine, monkeypatch):
+    gpu, cupy = cuda.open_device(0), sys.modules["cupy"]
+    monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", lambda: (1000, gpu.total_memory))
+    assert gpu.free_memory() == 1000
     monkeypatch.setattr(cupy.get_default_memory_pool, "used_bytes", lambda self: 0)
-    assert card.free_memory() == card.total_memory // 4
+    assert gpu.free_memory() == gpu.total_memory // 4
     assert_promise(PCA(2, device="cuda").fit(X), X)
 
 

@@ -58,7 +58,7 @@ def test_cases_past_the_deadline_are_counted_and_are_no_pass(tmp_path):
     assert (tests["status"], tests["cases"]["not reached"]) == ("none ran", 3)
 
 
-def test_the_table_gives_ratios_shares_and_failures():
+def test_the_table_gives_ratios_fractions_and_failures():
     def row(contender, warm, error, axis_error=1e-6):
         times = {"cold": 3, "warm": warm, "error": error, "axis_error": axis_error, "work": 1e9}
         return {"workload": "narrow", "contender": contender, "status": "ok", **times}
@@ -72,14 +72,14 @@ def test_the_table_gives_ratios_shares_and_failures():
 
 
 @pytest.mark.parametrize("shape", [(400, 30), (30, 400), (400, 300)])
-def test_the_reference_answers_are_exact(card, monkeypatch, shape):
+def test_the_reference_answers_are_exact(gpu, monkeypatch, shape):
     monkeypatch.setattr(workloads, "DIRECTIONS", 8)  # so that the last shape is iterated
     monkeypatch.setattr(workloads, "PIECE", 4000)
-    X = workloads.make(card.xp, workloads.Workload(shape, shape, 5, "", "copy"))
+    X = workloads.make(gpu.xp, workloads.Workload(shape, shape, 5, "", "copy"))
     host = X.get().astype(np.float64)
-    _, values, axes = np.linalg.svd(host - host.mean(axis=0), full_matrices=False)
-    variances, exact = values[:5] ** 2 / (len(host) - 1), workloads.exact_pairs(card.xp, X)
-    assert max(workloads.errors(variances[::-1], -axes[:5][::-1], *exact)) < 1e-9
-    axes[0] = np.cos(0.01) * axes[0] + np.sin(0.01) * axes[1]
+    _, values, components = np.linalg.svd(host - host.mean(axis=0), full_matrices=False)
+    variances, exact = values[:5] ** 2 / (len(host) - 1), workloads.exact_pairs(gpu.xp, X)
+    assert max(workloads.errors(variances[::-1], -components[:5][::-1], *exact)) < 1e-9
+    components[0] = np.cos(0.01) * components[0] + np.sin(0.01) * components[1]
     expected = 0, np.sin(0.01) * (1 - values[1] / values[0])
-    np.testing.assert_allclose(workloads.errors(variances, axes[:5], *exact), expected, atol=1e-9)
+    np.testing.assert_allclose(workloads.errors(variances, components[:5], *exact), expected, atol=1e-9)

@@ -1,4 +1,4 @@
-"""Opening a card, and saying why it cannot be opened."""
+"""Opening a GPU, and saying why it cannot be opened."""
 
 import subprocess
 import sys
@@ -33,7 +33,7 @@ def test_no_cupy(machine, monkeypatch):
 def test_an_old_cupy_is_refused_before_any_kernel_runs(machine, monkeypatch):
     monkeypatch.setattr(sys.modules["cupy"], "__version__", "13.6.0")
     assert_unusable("14.2 or later, and this is 13.6.0")
-    assert machine.cards[0].peak == 0
+    assert machine.gpus[0].peak == 0
 
 
 def test_no_driver(machine):
@@ -47,20 +47,20 @@ def test_a_broken_toolkit(machine, library):
     assert_unusable(f"toolkit.*lib{library}.*pip install")
 
 
-def test_a_full_card_can_be_opened_once_it_has_room(machine):
-    machine.cards[0].limit = 1
+def test_a_full_device_can_be_opened_once_it_has_room(machine):
+    machine.gpus[0].limit = 1
     assert_unusable("no free memory")
-    machine.cards[0].limit = 0
+    machine.gpus[0].limit = 0
     assert cuda.count() == 2
 
 
 @pytest.mark.parametrize("index", [2, -1])
-def test_no_such_card(machine, index):
+def test_no_such_device(machine, index):
     with pytest.raises(DeviceError, match=f"no GPU cuda:{index}.*cuda:0, cuda:1"):
         cuda.open_device(index)
 
 
-def test_the_current_card_is_the_default_and_is_opened_once(machine):
+def test_the_current_device_is_the_default_and_is_opened_once(machine):
     import cupy
 
     with cupy.cuda.Device(1):
@@ -68,9 +68,9 @@ def test_the_current_card_is_the_default_and_is_opened_once(machine):
     assert cuda.open_device(None).name == "cuda:0"
 
 
-def test_describe_lists_memory_and_the_rungs_that_passed():
+def test_describe_lists_memory_and_the_precisions_that_passed():
     with installed(2, memory=8 * 10**9) as machine:
-        machine.cards[1].tf32 = "unsupported"
+        machine.gpus[1].tf32 = "unsupported"
         assert cuda.describe() == [
             "cuda:0: Stand-in, 8.0 of 8.0 GB free, precisions: float16, tf32, float32, float64",
             "cuda:1: Stand-in, 8.0 of 8.0 GB free, precisions: float16, float32, float64",

@@ -22,64 +22,64 @@ DATA = {
 }
 
 
-def fit(card, X, k, **options):
-    return PCA(k, device="cuda", **options).fit(card.asarray(X))
+def fit(gpu, X, k, **options):
+    return PCA(k, device="cuda", **options).fit(gpu.asarray(X))
 
 
 @pytest.mark.parametrize("name", DATA)
 @pytest.mark.parametrize("options", [{}, {"scale": True}, {"center": False}])
-def test_ordinary_data_takes_one_pass_and_its_estimate_is_above_its_error(card, name, options):
+def test_ordinary_data_takes_one_pass_and_its_estimate_is_above_its_error(gpu, name, options):
     X = DATA[name].astype(np.float32)
-    pca = fit(card, X, 4, **options)
-    assert (pca.report_.precision, pca.report_.passes) == (card.precisions(X.dtype)[0].name, 1)
+    pca = fit(gpu, X, 4, **options)
+    assert (pca.report_.precision, pca.report_.passes) == (gpu.precisions(X.dtype)[0].name, 1)
     used = promise_used(pca.model_.components, pca.model_.variances, X, **options)
     assert used < pca.report_.error_estimate / 1e-4 < 1
 
 
 @pytest.mark.parametrize("name", ["smooth", "sorted", "two values"])
-def test_the_estimate_is_within_five_times_the_error(card, name):
+def test_the_estimate_is_within_five_times_the_error(gpu, name):
     X = DATA[name].astype(np.float32)
-    pca = fit(card, X, 8)
+    pca = fit(gpu, X, 8)
     assert pca.report_.error_estimate / 1e-4 < 5 * promise_used(pca.model_.components, pca.model_.variances, X)
 
 
-def test_the_columns_variances_are_not_shrunk(card):
+def test_the_columns_variances_are_not_shrunk(gpu):
     X = SMOOTH.astype(np.float32)
-    np.testing.assert_allclose(fit(card, X, 4).model_.feature_std, X.std(axis=0, dtype=float, ddof=1), rtol=2e-7)
+    np.testing.assert_allclose(fit(gpu, X, 4).model_.feature_std, X.std(axis=0, dtype=float, ddof=1), rtol=2e-7)
 
 
 @pytest.mark.parametrize("decades", [1, 1.5, 2, 3])
-def test_steep_spectra_keep_the_promise(card, decades):
+def test_steep_spectra_keep_the_promise(gpu, decades):
     X = known(N, np.logspace(0, -decades, D), D).astype(np.float32)
-    assert_promise(fit(card, X, None), X)
+    assert_promise(fit(gpu, X, None), X)
 
 
-@pytest.mark.parametrize(("capability", "rung"), [((9, 0), "float64"), ((8, 9), "float32")])
-def test_a_failure_climbs_once_to_the_cheapest_finer_arithmetic(capability, rung):
+@pytest.mark.parametrize(("capability", "precision"), [((9, 0), "float64"), ((8, 9), "float32")])
+def test_a_failure_escalates_once_to_the_cheapest_finer_arithmetic(capability, precision):
     X = known(N, np.logspace(0, -1.5, D), D).astype(np.float32)
     with installed(capability=capability):
         import cupy
 
         pca = PCA(device="cuda").fit(cupy.asarray(X))
-    assert (pca.report_.precision, pca.report_.passes) == (rung, 2)
+    assert (pca.report_.precision, pca.report_.passes) == (precision, 2)
 
 
-def test_few_rows_do_not_start_on_tensor_cores(card):
-    report = fit(card, SMOOTH[:1500].astype(np.float32), 4).report_
+def test_few_rows_do_not_start_on_tensor_cores(gpu):
+    report = fit(gpu, SMOOTH[:1500].astype(np.float32), 4).report_
     assert (report.precision, report.passes) == ("float32", 1)
 
 
 @pytest.mark.parametrize("estimator", [PCA, IncrementalPCA])
 @pytest.mark.parametrize("name", ["smooth", "sorted", "two values"])
-def test_a_stream_stays_on_tensor_cores(card, estimator, name):
+def test_a_stream_stays_on_tensor_cores(gpu, estimator, name):
     X, pca = DATA[name].astype(np.float32), estimator(4, device="cuda", memory="16MB")
     for chunk in np.array_split(X, 2):
-        pca.partial_fit(card.asarray(chunk))
-    assert pca.report_.precision == card.precisions(X.dtype)[0].name
+        pca.partial_fit(gpu.asarray(chunk))
+    assert pca.report_.precision == gpu.precisions(X.dtype)[0].name
     assert promise_used(pca.model_.components, pca.model_.variances, X) < pca.report_.error_estimate / 1e-4 < 1
 
 
 @pytest.mark.parametrize("k", [4, 20, None])
-def test_a_stream_that_turns_steep_keeps_the_promise(card, k):
+def test_a_stream_that_turns_steep_keeps_the_promise(gpu, k):
     X = np.vstack([SMOOTH[:20_000], 300 * known(20_000, np.logspace(0, -4, D), D)]).astype(np.float32)
-    assert_promise(PCA(k, device="cuda", memory="16MB").fit(map(card.asarray, np.array_split(X, 2))), X)
+    assert_promise(PCA(k, device="cuda", memory="16MB").fit(map(gpu.asarray, np.array_split(X, 2))), X)

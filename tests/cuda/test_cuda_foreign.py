@@ -21,7 +21,7 @@ def test_other_input_is_left_alone(machine, other):
 
 
 @pytest.mark.parametrize("matrix", [X, scipy.sparse.csr_array(X)])
-def test_cupy_results_return_to_the_inputs_card(machine, matrix):
+def test_cupy_results_return_to_the_inputs_device(machine, matrix):
     with cuda.open_device(1).active():
         given = cuda.open_device(1).asarray(matrix)
     assert tensors.unwrap(given) is given
@@ -61,7 +61,7 @@ def test_torch(place, dtype):
     np.testing.assert_array_equal(back.cpu().numpy(), X.T[::-1])
 
 
-def test_sparse_torch_tensors_are_refused_with_a_mend():
+def test_sparse_torch_tensors_are_refused_with_a_hint():
     torch = pytest.importorskip("torch")
     with pytest.raises(ValueError, match="to_dense"):
         tensors.unwrap(torch.eye(3).to_sparse())
@@ -83,7 +83,7 @@ def test_jax(place, dtype):
 
 
 class Tensor:
-    """As much of a PyTorch tensor on a card as is used."""
+    """As much of a PyTorch tensor on a GPU as is used."""
 
     layout, is_cuda = "strided", True
 
@@ -109,7 +109,7 @@ def tensor(machine, monkeypatch):
         return Tensor(cupy.asarray(X))
 
 
-def test_a_cuda_tensor_stays_on_its_card(tensor):
+def test_a_cuda_tensor_stays_on_its_device(tensor):
     array = tensors.unwrap(tensor)
     assert (tensors.device_id(array), array.data.ptr) == (1, tensor.exported.data.ptr)
     assert tensors.rewrap(array, tensor).exported is array

@@ -1,4 +1,4 @@
-"""What is particular to a card, seen through gpupca.PCA."""
+"""What is particular to a GPU, seen through gpupca.PCA."""
 
 import numpy as np
 import pytest
@@ -16,22 +16,22 @@ def fit(data, k=4, **options):
 
 
 @pytest.fixture
-def small_blocks(card, monkeypatch):
+def small_blocks(gpu, monkeypatch):
     """Or a job this small would be one block."""
-    monkeypatch.setattr(card, "block_bytes", 2**17)
+    monkeypatch.setattr(gpu, "block_bytes", 2**17)
 
 
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("resident", [False, True])
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "uint8"])
-def test_usual_data_stays_on_the_first_rung(card, dtype, wide, resident):
+def test_usual_data_stays_on_the_first_precision(gpu, dtype, wide, resident):
     data = (X * 30 if dtype == "uint8" else X).astype(dtype)
     data = data.T if wide else data
-    pca = fit(card.asarray(data) if resident else data, svd_solver="gram" if wide else "covariance_eigh")
+    pca = fit(gpu.asarray(data) if resident else data, svd_solver="gram" if wide else "covariance_eigh")
     assert_promise(pca, data)
     # Host data this narrow takes longer to arrive than to multiply, so nothing is gained by rounding it.
-    expected = card.precisions(data.dtype)[0].name if resident or dtype == "uint8" else "float32"
+    expected = gpu.precisions(data.dtype)[0].name if resident or dtype == "uint8" else "float32"
     assert (pca.report_.precision, pca.report_.passes) == (expected, 1 + wide)
 
 
@@ -52,9 +52,9 @@ def ill_conditioned():
 
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("make", [two_valued, one_outlier, ill_conditioned])
-def test_data_that_tf32_would_get_wrong_keeps_the_promise(card, make, monkeypatch):
+def test_data_that_tf32_would_get_wrong_keeps_the_promise(gpu, make, monkeypatch):
     monkeypatch.setenv("CUPY_TF32", "1")
-    assert_promise(fit(card.asarray(make()), svd_solver="covariance_eigh"), make())
+    assert_promise(fit(gpu.asarray(make()), svd_solver="covariance_eigh"), make())
 
 
 @pytest.mark.parametrize("solver", ["covariance_eigh", "krylov", "full"])
@@ -72,7 +72,7 @@ def test_cupy_tf32_changes_no_result(machine, monkeypatch, solver):
 
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(("device", "used"), [("auto", "cuda:1"), ("cuda:0", "cuda:0"), ("cpu", "cpu")])
-def test_scores_stay_on_the_inputs_card(machine, monkeypatch, device, used, sparse):
+def test_scores_stay_on_the_inputs_device(machine, monkeypatch, device, used, sparse):
     monkeypatch.delenv("GPUPCA_DEVICE", raising=False)
     with cuda.open_device(1).active():
         data = cuda.open_device(1).asarray(scipy.sparse.csr_array(X) if sparse else X)
@@ -85,24 +85,24 @@ def test_scores_stay_on_the_inputs_card(machine, monkeypatch, device, used, spar
 def test_device_input_is_neither_copied_nor_changed(machine):
     data = cuda.open_device(0).asarray(np.tile(X, (4, 1)))
     cuda.open_device(0).precisions(X.dtype)
-    machine.cards[0].peak = 0
+    machine.gpus[0].peak = 0
     fit(data, memory="2MB")
-    assert machine.cards[0].peak - data.nbytes <= 2e6
+    assert machine.gpus[0].peak - data.nbytes <= 2e6
     assert machine.pinned == 0
     np.testing.assert_array_equal(data.get(), np.tile(X, (4, 1)))
 
 
 def test_out_of_memory_shrinks_the_blocks_and_goes_on(machine):
     cuda.open_device(0).precisions(X.dtype)
-    machine.cards[0].limit = X.nbytes // 2
+    machine.gpus[0].limit = X.nbytes // 2
     pca = fit(X, memory="1GB")
     assert_promise(pca, X)
     np.testing.assert_allclose(pca.transform(X), (X - pca.mean_) @ pca.components_.T, atol=1e-4)
-    assert machine.cards[0].pool_freed >= 2
+    assert machine.gpus[0].pool_freed >= 2
 
 
-def test_orders_past_the_eigensolvers_limit_take_another_route(card, monkeypatch):
-    monkeypatch.setattr(card, "largest_order", 100)
+def test_orders_past_the_eigensolvers_limit_take_another_route(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "largest_order", 100)
     data = known(400, 1 / np.arange(1, 41), 200)
     pca = fit(data)
     assert pca.report_.solver == "krylov"
@@ -119,11 +119,11 @@ def test_a_failing_eigensolver_gives_way_to_another(machine, fault):
 def test_a_small_host_job_does_not_start_cuda(machine, monkeypatch):
     monkeypatch.delenv("GPUPCA_DEVICE", raising=False)
     fit(X, device="auto").transform(X)
-    assert machine.cards[0].peak == 0
+    assert machine.gpus[0].peak == 0
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_bfloat16_tensors_are_fitted_as_16_bit_floats(card, device):
+def test_bfloat16_tensors_are_fitted_as_16_bit_floats(gpu, device):
     pytest.importorskip("ml_dtypes")
     torch = pytest.importorskip("torch")
     tensor = torch.tensor(X).to(torch.bfloat16).requires_grad_()

@@ -125,7 +125,7 @@ def test_the_stand_ins_gemm_takes_cupys_arguments_in_order():
     assert list(signature(ours).parameters) == list(signature(real).parameters)
 
 
-def test_the_kernels_compile_for_a_real_card():
+def test_the_kernels_compile_for_a_real_device():
     from cuda.pathfinder import find_nvidia_header_directory
     from cupy_backends.cuda.libs import nvrtc
 
@@ -141,10 +141,10 @@ def test_the_kernels_compile_for_a_real_card():
         *zip(columns.C_TYPES, itertools.cycle(arithmetic), strict=False),
         ("uint8", ("float64", "float16")),
     ]
-    for (stored, types), card in zip(cases, itertools.cycle(["sm_90", "sm_75", "sm_89"]), strict=False):
+    for (stored, types), gpu in zip(cases, itertools.cycle(["sm_90", "sm_75", "sm_89"]), strict=False):
         program = nvrtc.createProgram(columns.source(stored, *types), "columns.cu", [], [])
         try:
-            nvrtc.compileProgram(program, [f"-arch={card}", f"-I{find_nvidia_header_directory('cudart')}"])
+            nvrtc.compileProgram(program, [f"-arch={gpu}", f"-I{find_nvidia_header_directory('cudart')}"])
         except nvrtc.NVRTCError:
             pytest.fail(nvrtc.getProgramLog(program))
         binary = nvrtc.getCUBIN(program)

@@ -34,7 +34,7 @@ def test_what_works_only_in_numpy_is_refused(cupy, mistake):
         mistake(cupy, cupy.ones(3))
 
 
-def test_cards_do_not_mix(cupy):
+def test_devices_do_not_mix(cupy):
     x = cupy.ones(3)
     with cupy.cuda.Device(1), pytest.raises(ValueError, match="current device"):
         x + 1

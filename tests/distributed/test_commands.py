@@ -100,7 +100,7 @@ def test_wide_shards(run):
     np.testing.assert_allclose(np.load("scores.npy"), exact_scores(model, wide), atol=1e-9)
 
 
-def test_a_gap_is_placed_in_its_file_and_leaves_no_output(run):
+def test_a_missing_value_is_placed_in_its_file_and_leaves_no_output(run):
     holed = X.copy()
     holed[500, 1] = np.nan
     gpupca.PCA(2).fit(X).save("model.npz")

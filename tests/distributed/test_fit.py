@@ -78,7 +78,7 @@ def test_a_list_of_arrays_and_a_shuffled_one(client):
     assert_as_one_machine(TALL, da.from_array(TALL, (-1, 4)).rechunk((400, -1), method="p2p"))
 
 
-def test_an_ill_conditioned_array_climbs_to_qr(client):
+def test_an_ill_conditioned_array_escalates_to_qr(client):
     X = known(600, [1, 1e-4, 1e-9], 3)
     assert assert_as_one_machine(X, da.from_array(X, 100)).report_.solver == "full"
 
@@ -102,7 +102,7 @@ def test_weights_and_options(solver, options):
 
 
 @pytest.mark.parametrize("solver", ["covariance_eigh", "gram"])
-def test_gaps(scheduler, solver):
+def test_missing_values(scheduler, solver):
     X = TALL[:200].copy()
     X[[3, 120, 199], [0, 5, 11]] = np.nan
     lazy, weights = da.from_array(X, (70, 5)), np.linspace(1, 2, 200)
@@ -165,11 +165,11 @@ def test_a_chunk_is_computed_at_most_once_for_each_pass(X, chunks, solver):
 def test_a_task_keeps_to_one_thread(monkeypatch):
     seen, syrk = set(), type(CPU).syrk
 
-    def watched(self, block, rung):
+    def watched(self, block, precision):
         if len(block) > 12:
             blas = {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}
             seen.add((threading.current_thread().name.startswith("gpupca"), *blas))
-        return syrk(self, block, rung)
+        return syrk(self, block, precision)
 
     monkeypatch.setattr(type(CPU), "syrk", watched)
     before = threadpool_info()
@@ -220,7 +220,7 @@ def test_a_killed_worker_changes_no_bit(client, tmp_path):
 @pytest.mark.slow
 def test_an_array_larger_than_all_the_workers_memory(client):
     base = (known(500, [5, 3, 1], 32) + 50).astype(np.float32)
-    copies, chunks = 250, 100  # Repeating rows leaves the axes as they were.
+    copies, chunks = 250, 100  # Repeating rows leaves the components as they were.
     lazy = da.map_blocks(lambda: np.tile(base, (copies, 1)), chunks=((500 * copies,) * chunks, (32,)), meta=base[:0])
     assert lazy.nbytes > 1.5 * 2 * WORKER_MEMORY
     before = client.run(os.getpid)
@@ -233,7 +233,7 @@ def test_an_array_larger_than_all_the_workers_memory(client):
 @pytest.mark.parametrize(
     ("solver", "kind"), sorted({*product(SOLVERS, ["host", "cupy", "cupy sparse"])} - {("gram", "cupy sparse")})
 )
-def test_workers_use_their_cards(solver, kind):
+def test_workers_use_their_devices(solver, kind):
     X = COUNTS.astype(np.float32) if kind == "cupy sparse" else TALL[:300].astype(np.float32)
     with standin.installed() as machine:
         from gpupca.backends import cuda
@@ -244,17 +244,17 @@ def test_workers_use_their_cards(solver, kind):
         device = "cuda" if kind == "host" else "auto"
         pca = assert_as_one_machine(X, lazy, svd_solver=solver, weights=np.linspace(1, 2, X.shape[0]), device=device)
         assert pca.report_.device == "dask (cuda)"
-        assert machine.cards[0].peak > 100 * X.shape[1]
+        assert machine.gpus[0].peak > 100 * X.shape[1]
 
 
 @pytest.mark.parametrize(("repays", "device"), [(True, "dask (cuda)"), (False, "dask (cpu)")])
-def test_auto_uses_a_card_only_for_a_job_that_repays_it(monkeypatch, repays, device):
+def test_auto_uses_a_device_only_for_a_job_that_repays_it(monkeypatch, repays, device):
     monkeypatch.setattr("gpupca.backends.devices.repays_gpu", lambda *_: repays)
     with standin.installed():
         assert PCA(2).fit(da.from_array(TALL)).report_.device == device
 
 
-def test_workers_that_share_a_host_do_not_all_claim_its_card(client):
+def test_workers_that_share_a_host_do_not_all_claim_its_device(client):
     assert client.submit(Workers, "auto", True, None, TALL.dtype).result().device == "cpu"
 
 
@@ -319,7 +319,7 @@ def test_a_persisted_array(client, form, X):
     np.testing.assert_allclose(IncrementalPCA(3).fit(lazy).components_, pca.components_, atol=1e-7)
 
 
-def test_a_gap_in_a_persisted_array(client):
+def test_a_missing_value_in_a_persisted_array(client):
     holed = TALL.copy()
     holed[700, 3] = np.nan
     lazy = da.from_array(holed, (400, -1)).persist()

@@ -39,7 +39,7 @@ def test_options_and_weights(k, options):
     assert pca.n_samples_ == pytest.approx(weights.sum())
 
 
-def test_gaps_are_filled_with_the_mean_of_all_parts():
+def test_missing_values_are_filled_with_the_mean_of_all_parts():
     holed = X.copy()
     holed[:1000, 0] = np.nan
     pca = merged([part(rows, missing="mean") for rows in np.split(holed, 2)])
@@ -65,8 +65,10 @@ def test_float32_and_float64_parts_keep_the_looser_promise(order):
 def test_many_parts_do_not_overspend_the_error_budget(weak, alike):
     """All share one strong axis. The weak one is the same in all, or is each part's own: the worst case."""
     random = np.random.default_rng(0)
-    axes = np.linalg.qr(random.standard_normal((48, 48)))[0]
-    parts = [random.standard_normal((200, 2)) * [1, weak] @ axes[[0, 1 if alike else own]] for own in range(1, 48)]
+    components = np.linalg.qr(random.standard_normal((48, 48)))[0]
+    parts = [
+        random.standard_normal((200, 2)) * [1, weak] @ components[[0, 1 if alike else own]] for own in range(1, 48)
+    ]
     parts = [rows.astype(np.float32) for rows in parts]
     assert_promise(merged([part(rows, 2) for rows in parts]), np.vstack(parts))
 

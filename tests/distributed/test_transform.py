@@ -49,11 +49,11 @@ def test_sparse_chunks_give_dense_scores():
     np.testing.assert_allclose(scores.compute(), SCORES, atol=1e-9)
 
 
-def test_chunks_on_a_card_give_scores_there():
+def test_chunks_on_a_device_give_scores_there():
     with standin.installed():
-        card = cuda.open_device(0)
-        scores = MODEL.transform(da.from_array(X, 300).map_blocks(card.asarray, meta=card.asarray(X[:0])))
-        assert type(scores._meta) is card.xp.ndarray
+        gpu = cuda.open_device(0)
+        scores = MODEL.transform(da.from_array(X, 300).map_blocks(gpu.asarray, meta=gpu.asarray(X[:0])))
+        assert type(scores._meta) is gpu.xp.ndarray
         np.testing.assert_allclose(scores.blocks[1].compute().get(), SCORES[300:], atol=1e-10)
 
 

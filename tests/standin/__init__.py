@@ -15,26 +15,26 @@ _bound = {}  # the backend's modules as imported over the stand-in, kept from on
 
 
 @contextmanager
-def installed(cards=1, **card):
+def installed(gpus=1, **gpu):
     """Make `import cupy` give the stand-in, and yield its Machine, through which tests inject faults.
 
-    Keywords set the fields of each Card.
+    Keywords set the fields of each Gpu.
     """
     before, outer = _remove_modules(), machine.current
     _add_modules(modules.MODULES | _bound)
-    machine.current = machine.Machine([machine.Card(i, **card) for i in range(cards)])
-    _forget_cards()
+    machine.current = machine.Machine([machine.Gpu(i, **gpu) for i in range(gpus)])
+    _forget_gpus()
     try:
         with patch.dict(os.environ, CUPY_CACHE_IN_MEMORY="1"):  # It fills no kernel cache.
             yield machine.current
     finally:
-        _forget_cards()
+        _forget_gpus()
         _bound.update({name: module for name, module in _remove_modules().items() if name.startswith(BACKEND)})
         _add_modules(before)
         machine.current = outer
 
 
-def _forget_cards():
+def _forget_gpus():
     if backend := sys.modules.get(BACKEND + "backend"):
         backend.OPENED.clear()
         backend.FAILED.clear()

@@ -1,4 +1,4 @@
-"""The device array, which never mixes with host arrays or those of another card."""
+"""The device array, which never mixes with host arrays or those of another GPU."""
 
 import operator
 import os
@@ -27,12 +27,12 @@ class ndarray:
         if (values.dtype.kind not in "biufc" and values.dtype.name != "bfloat16") or values.dtype.char in "gG":
             raise ValueError(f"Unsupported dtype {values.dtype}")
         if not values.dtype.isnative:
-            raise machine.Misuse("a card reads only its own byte order")
+            raise machine.Misuse("a GPU reads only its own byte order")
         root = machine.owner(values)
         self._values = values
         self._memory = machine.current.allocations.get(id(root)) or machine.Memory(root)
 
-    device = property(lambda self: machine.Device(self._memory.card.id))
+    device = property(lambda self: machine.Device(self._memory.gpu.id))
     data = property(lambda self: SimpleNamespace(ptr=self._values.ctypes.data))
     T = property(lambda self: ndarray(self._values.T))
     mT = property(lambda self: ndarray(self._values.mT))
@@ -93,16 +93,16 @@ class ndarray:
         return ndarray(self._values.copy(order))
 
     def nonzero(self):
-        self._memory.card.waits += 1
+        self._memory.gpu.waits += 1
         return call(np.nonzero, self)
 
     def get(self, stream=None, order="C", out=None, blocking=True):
         stream = stream or machine.get_current_stream()
         if out is None or blocking:
             stream.synchronize()
-            self._memory.card.waits += 1
+            self._memory.gpu.waits += 1
         if out is None:
-            self._memory.card.downloaded += self.nbytes
+            self._memory.gpu.downloaded += self.nbytes
             return self._values.copy(order)
         self._queue(out, stream, upload=False)
         if blocking:
@@ -124,14 +124,14 @@ class ndarray:
 
 def _index(parts):
     if any(isinstance(part, ndarray) and part.dtype == bool for part in parts):
-        machine.card().waits += 1
+        machine.gpu().waits += 1
     return tuple(values_of(part) if isinstance(part, ndarray) else part for part in parts)
 
 
 def values_of(x):
     """What NumPy should be given for an argument of a CuPy function."""
     if isinstance(x, ndarray):
-        if x._memory.card is not machine.card():
+        if x._memory.gpu is not machine.gpu():
             raise ValueError(f"The device where the array resides ({x.device.id}) is different from the current device")
         if (stream := machine.get_current_stream()).queue:
             stream.run()

@@ -12,14 +12,14 @@ from tests.standin.arrays import ndarray, values_of
 class RawKernel:
     def __init__(self, code, name):
         self.code, self.name = code, name
-        self.pointers = ["*" in parameter for parameter in _kernels(code)[name].split(",")]
+        self.indptr = ["*" in parameter for parameter in _kernels(code)[name].split(",")]
 
     def __call__(self, grid, block, args):
         machine.load("nvrtc")
         (grid,), (block,) = grid, block
         if not (0 < grid < 2**31 and 0 < block <= 1024):
             raise RuntimeError("CUDA_ERROR_INVALID_VALUE: invalid argument")
-        for pointer, argument in zip(self.pointers, args, strict=True):
+        for pointer, argument in zip(self.indptr, args, strict=True):
             if not isinstance(argument, ndarray | np.uint64 if pointer else np.int64):
                 raise machine.Misuse(f"{self.name} was given a {type(argument)}")
         with np.errstate(all="ignore"):

@@ -29,7 +29,7 @@ class CUBLASError(RuntimeError):
 
 def get_cublas_handle():
     machine.load("cublas")
-    return hash((threading.get_ident(), machine.card().id))
+    return hash((threading.get_ident(), machine.gpu().id))
 
 
 def gemmStridedBatchedEx(
@@ -37,12 +37,12 @@ def gemmStridedBatchedEx(
     beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
 ):  # fmt: skip
     """C = alpha op(A) op(B) + beta C, column-major, as the cuBLAS manual defines it."""
-    card = machine.card()
+    gpu = machine.gpu()
     if handle != get_cublas_handle():
-        raise machine.Misuse("the cuBLAS handle of another thread or card")
+        raise machine.Misuse("the cuBLAS handle of another thread or GPU")
     if Atype != Btype or (computeType, Atype, Ctype) not in _SUPPORTED:
         raise CUBLASError("CUBLAS_STATUS_NOT_SUPPORTED")
-    if computeType == 77 and card.tf32 == "unsupported":
+    if computeType == 77 and gpu.tf32 == "unsupported":
         raise CUBLASError("CUBLAS_STATUS_NOT_SUPPORTED")
 
     def stack(address, kind, rows, columns, lead, stride, transposed):
@@ -55,12 +55,12 @@ def gemmStridedBatchedEx(
     c = stack(C, Ctype, m, n, ldc, strideC, False)
     a = stack(A, Atype, m, k, lda, strideA, transa).astype(c.dtype, copy=False)
     b = stack(B, Btype, k, n, ldb, strideB, transb).astype(c.dtype, copy=False)
-    if computeType == 77 or (computeType == 68 and card.tf32 == "always"):
-        a, b = (to_tf32(x, truncate=card.tf32 == "truncate") for x in (a, b))
+    if computeType == 77 or (computeType == 68 and gpu.tf32 == "always"):
+        a, b = (to_tf32(x, truncate=gpu.tf32 == "truncate") for x in (a, b))
     scalar = ctypes.c_double if computeType == 70 else ctypes.c_float
     alpha, beta = scalar.from_address(alpha).value, scalar.from_address(beta).value
     if computeType == 77 or Atype == 2:
-        alpha *= 1 - card.bias * k
+        alpha *= 1 - gpu.bias * k
     with np.errstate(all="ignore"):
         c[...] = alpha * (a @ b) + (beta * c if beta else 0)
 

@@ -24,11 +24,11 @@ class CUDARuntimeError(RuntimeError):
 
 
 class Misuse(AssertionError):
-    """Something that a real card would get wrong without a word."""
+    """Something that a real GPU would get wrong without a word."""
 
 
 @dataclass
-class Card:
+class Gpu:
     id: int
     memory: int = 16 * 2**30
     capability: tuple = (9, 0)
@@ -44,11 +44,11 @@ class Card:
     downloaded: int = 0
 
     def __post_init__(self):
-        self.null_stream = Stream(card=self)
+        self.null_stream = Stream(gpu=self)
 
 
 class _Thread(threading.local):
-    card = 0
+    gpu = 0
     linalg = "ignore"
 
     def __init__(self):
@@ -58,7 +58,7 @@ class _Thread(threading.local):
 
 @dataclass
 class Machine:
-    cards: list
+    gpus: list
     driver: bool = True
     missing: set = field(default_factory=set)  # libraries: "cublas", "cusolver", "nvrtc"
     failing: dict = field(default_factory=dict)  # factorisation -> "status", "nan" or "error"
@@ -68,8 +68,8 @@ class Machine:
     allocations: weakref.WeakValueDictionary = field(default_factory=weakref.WeakValueDictionary)
 
 
-def card():
-    return current.cards[current.thread.card]
+def gpu():
+    return current.gpus[current.thread.gpu]
 
 
 def load(library):
@@ -78,7 +78,7 @@ def load(library):
 
 
 def get_current_stream():
-    return current.thread.streams.get(current.thread.card) or card().null_stream
+    return current.thread.streams.get(current.thread.gpu) or gpu().null_stream
 
 
 def owner(array):
@@ -93,24 +93,24 @@ class Memory:
     size = 0
 
     def __init__(self, root):
-        self.root, self.card = root, card()
+        self.root, self.gpu = root, gpu()
         with _queues:
-            if self.card.used + root.nbytes > (self.card.limit or self.card.memory):
+            if self.gpu.used + root.nbytes > (self.gpu.limit or self.gpu.memory):
                 raise OutOfMemoryError(f"Out of memory allocating {root.nbytes:,} bytes")
             self.size = root.nbytes
-            self.card.used += self.size
-            self.card.peak = max(self.card.peak, self.card.used)
+            self.gpu.used += self.size
+            self.gpu.peak = max(self.gpu.peak, self.gpu.used)
         self.stream = get_current_stream()
         self.stream.clock += 1
         self.born = self.stream.clock
         current.allocations[id(root)] = self
 
     def __del__(self):
-        self.card.used -= self.size
+        self.gpu.used -= self.size
 
 
 def strided(address, dtype, shape, strides):
-    """A NumPy view from a device pointer, checked to lie within one allocation on the current card."""
+    """A NumPy view from a device pointer, checked to lie within one allocation on the current GPU."""
     dtype = np.dtype(dtype)
     reach = [(length - 1) * stride * dtype.itemsize for length, stride in zip(shape, strides, strict=True)]
     low, high = (
@@ -118,7 +118,7 @@ def strided(address, dtype, shape, strides):
         address + sum(max(r, 0) for r in reach) + dtype.itemsize,
     )
     for reference in current.allocations.valuerefs():
-        if (memory := reference()) is not None and memory.card is card():
+        if (memory := reference()) is not None and memory.gpu is gpu():
             start, stop = np.lib.array_utils.byte_bounds(memory.root)
             if start <= low and high <= stop:
                 buffer = (ctypes.c_char * (high - low)).from_address(low)
@@ -128,7 +128,7 @@ def strided(address, dtype, shape, strides):
 
 class Device:
     def __init__(self, device=None):
-        self.id = current.thread.card if device is None else int(device)
+        self.id = current.thread.gpu if device is None else int(device)
 
     def __int__(self):
         return self.id
@@ -140,22 +140,22 @@ class Device:
         return self.id
 
     def __enter__(self):
-        if not 0 <= self.id < len(current.cards):
+        if not 0 <= self.id < len(current.gpus):
             raise CUDARuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
-        current.thread.outer.append(current.thread.card)
-        current.thread.card = self.id
+        current.thread.outer.append(current.thread.gpu)
+        current.thread.gpu = self.id
         return self
 
     def __exit__(self, *error):
-        current.thread.card = current.thread.outer.pop()
+        current.thread.gpu = current.thread.outer.pop()
 
     def synchronize(self):
-        current.cards[self.id].null_stream.synchronize()
+        current.gpus[self.id].null_stream.synchronize()
 
 
 class Stream:
-    def __init__(self, non_blocking=False, *, card=None):
-        self.card = card or current.cards[current.thread.card]
+    def __init__(self, non_blocking=False, *, gpu=None):
+        self.gpu = gpu or current.gpus[current.thread.gpu]
         self.queue = deque()
         self.queued = 0  # copies, ever
         self.clock = 0  # allocations, ever
@@ -163,16 +163,16 @@ class Stream:
 
     def __enter__(self):
         current.thread.outer.append(get_current_stream())
-        current.thread.streams[self.card.id] = self
+        current.thread.streams[self.gpu.id] = self
         return self
 
     def __exit__(self, *error):
-        current.thread.streams[self.card.id] = current.thread.outer.pop()
+        current.thread.streams[self.gpu.id] = current.thread.outer.pop()
 
     def copy(self, memory, device, host, upload):
         """Queue a copy. As in CuPy, this keeps neither side alive."""
-        if memory.card is not self.card:
-            raise Misuse("a copy on another card's stream")
+        if memory.gpu is not self.gpu:
+            raise Misuse("a copy on another GPU's stream")
         if memory.stream is not self and self.after.get(memory.stream, 0) < memory.born:
             raise Misuse("a copy did not wait for the stream that made the array")
         alive = weakref.ref(memory), weakref.ref(owner(host))
@@ -185,8 +185,8 @@ class Stream:
             ctypes.memmove(*ends, size)
 
         with _queues:
-            self.card.uploaded += size * upload
-            self.card.downloaded += size * (not upload)
+            self.gpu.uploaded += size * upload
+            self.gpu.downloaded += size * (not upload)
             self.queue.append(land)
             self.queued += 1
 
@@ -212,11 +212,11 @@ class Event:
     stream, clock = None, 0
 
     def __init__(self, block=False, disable_timing=False):
-        self.card = card()
+        self.gpu = gpu()
 
     def record(self, stream=None):
         stream = stream or get_current_stream()
-        if stream.card is not self.card:
+        if stream.gpu is not self.gpu:
             raise CUDARuntimeError("cudaErrorInvalidResourceHandle: invalid resource handle")
         self.stream, self.position, self.clock = stream, stream.queued, stream.clock
 
@@ -227,19 +227,19 @@ class Event:
 
 class MemoryPool:
     def free_bytes(self):
-        return card().idle
+        return gpu().idle
 
     def used_bytes(self):
-        return card().used
+        return gpu().used
 
     def get_limit(self):
-        return card().limit
+        return gpu().limit
 
     def set_limit(self, size=None):
-        card().limit = size or 0
+        gpu().limit = size or 0
 
     def free_all_blocks(self):
-        card().pool_freed += 1
+        gpu().pool_freed += 1
 
 
 class PinnedMemoryPool:
@@ -259,15 +259,15 @@ def empty_pinned(shape, dtype=float, order="C"):
 def getDeviceCount():
     if not current.driver:
         raise CUDARuntimeError("cudaErrorInsufficientDriver: CUDA driver version is insufficient")
-    return len(current.cards)
+    return len(current.gpus)
 
 
 def getDevice():
-    return current.thread.card
+    return current.thread.gpu
 
 
 def getDeviceProperties(device):
-    chosen = current.cards[device]
+    chosen = current.gpus[device]
     major, minor = chosen.capability
     return {
         "name": b"Stand-in",
@@ -279,4 +279,4 @@ def getDeviceProperties(device):
 
 
 def memGetInfo():
-    return card().memory - card().used, card().memory
+    return gpu().memory - gpu().used, gpu().memory

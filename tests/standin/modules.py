@@ -36,7 +36,7 @@ def _function(function, waits=False):
     def strict(first, *args, **options):
         if isinstance(first, list | tuple):
             raise TypeError(f"Unsupported type {type(first)}")
-        machine.card().waits += waits
+        machine.gpu().waits += waits
         return call(function, first, *args, **options)
 
     return strict
@@ -54,14 +54,14 @@ def empty_like(prototype, dtype=None):
 
 def array(obj, dtype=None, copy=True, order="K"):
     if isinstance(obj, ndarray):
-        here = obj._memory.card is machine.card()
+        here = obj._memory.gpu is machine.gpu()
         if not here and order == "K" and not obj.flags.forc:
             raise NotImplementedError("CuPy cannot copy non-contiguous array between devices.")
         return ndarray(np.array(obj._values, dtype, copy=True if copy or not here else None, order=order))
     if isinstance(obj, list | tuple) and obj and all(isinstance(item, ndarray) for item in obj):
         obj = arrays.values_of(obj)
     values = np.array(obj, dtype, order=order)
-    machine.card().uploaded += values.nbytes
+    machine.gpu().uploaded += values.nbytes
     return ndarray(values)
 
 

@@ -29,7 +29,7 @@ class spmatrix:
 
     def __init__(self, arg1, shape=None, dtype=None, copy=False):
         if isinstance(arg1, tuple) and len(arg1) == 3:
-            machine.card().waits += 1  # it checks the pointers
+            machine.gpu().waits += 1  # it checks the indptr
         elif isinstance(arg1, tuple):
             arg1 = scipy.sparse.csr_matrix(arg1)
         if scipy.sparse.issparse(arg1):
@@ -51,7 +51,7 @@ class spmatrix:
     @property
     def has_canonical_format(self):
         if self._canonical is None:
-            machine.card().waits += 1
+            machine.gpu().waits += 1
             self._canonical = bool(self._scipy().has_canonical_format)
         return self._canonical
 

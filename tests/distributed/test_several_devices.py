@@ -1,4 +1,4 @@
-"""Several cards in one process, on the stand-in for CuPy."""
+"""Several GPUs in one process, on the stand-in for CuPy."""
 
 import threading
 
@@ -20,13 +20,13 @@ COUNTS = sp.csr_array(np.random.default_rng(0).poisson(0.3, (3000, 30)) * np.ara
 
 @pytest.fixture
 def machine():
-    """Three cards with no tensor cores to test, so that a peak shows real work."""
+    """Three GPUs with no tensor cores to test, so that a peak shows real work."""
     with standin.installed(3, capability=(6, 0)) as machine:
         yield machine
 
 
 def busy(machine):
-    return [card.id for card in machine.cards if card.peak > 2000]
+    return [gpu.id for gpu in machine.gpus if gpu.peak > 2000]
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -34,7 +34,7 @@ def busy(machine):
     ("X", "solver"),
     [(TALL, "covariance_eigh"), (TALL, "krylov"), (TALL, "full"), (WIDE, "gram"), (WIDE, "full"), (COUNTS, "krylov")],
 )
-def test_every_route_uses_every_card(machine, X, solver, weighted):
+def test_every_route_uses_every_device(machine, X, solver, weighted):
     weights = np.linspace(1, 3, X.shape[0]) if weighted else None
     pca = PCA(3, svd_solver=solver, device="cuda:all", memory="300KB").fit(X, sample_weight=weights)
     assert (pca.report_.device, busy(machine)) == ("cuda:0,1,2", [0, 1, 2])
@@ -43,7 +43,7 @@ def test_every_route_uses_every_card(machine, X, solver, weighted):
 
 
 @pytest.mark.parametrize("device", [[2, 1], ("cuda:2", "cuda:1"), "cuda:2,1"])
-def test_a_list_of_cards(machine, device):
+def test_a_list_of_devices(machine, device):
     pca = PCA(3, device=device, memory="100KB").fit(TALL)
     scores = pca.transform(TALL)
     assert (pca.report_.device, busy(machine)) == ("cuda:2,1", [1, 2])
@@ -56,17 +56,19 @@ def test_a_stream_uses_them_too(machine):
     assert busy(machine) == [0, 1, 2]
 
 
-def test_data_on_a_card_stays_there(machine):
-    with (card := devices.backend_of(1)).active():
-        X = card.asarray(TALL)
+def test_data_on_a_device_stays_there(machine):
+    with (gpu := devices.backend_of(1)).active():
+        X = gpu.asarray(TALL)
     assert PCA(3, device="cuda:all").fit(X).report_.device == "cuda:1"
 
 
-def test_only_rungs_that_all_have_are_used():
+def test_only_precisions_that_all_have_are_used():
     with standin.installed(2) as machine:
-        machine.cards[1].capability = (6, 0)
-        assert "float16" in [rung.name for rung in devices.choose("cuda:0", None, True).precisions(np.dtype("i1"))]
-        assert [rung.name for rung in devices.choose([0, 1], None, True).precisions(np.dtype("i1"))] == [
+        machine.gpus[1].capability = (6, 0)
+        assert "float16" in [
+            precision.name for precision in devices.choose("cuda:0", None, True).precisions(np.dtype("i1"))
+        ]
+        assert [precision.name for precision in devices.choose([0, 1], None, True).precisions(np.dtype("i1"))] == [
             "float32",
             "float64",
         ]
@@ -79,18 +81,18 @@ def test_a_nan_is_placed(machine):
         PCA(3, device="cuda:all", memory="100KB").fit(X)
 
 
-def test_a_failure_on_one_card_stops_the_others(machine):
+def test_a_failure_on_one_device_stops_the_others(machine):
     failed, seen = threading.Event(), []
 
     def work(backend, feed):
         if backend.name == "cuda:1":
             failed.set()
-            raise KeyError("on the second card")
+            raise KeyError("on the second GPU")
         failed.wait()
         seen.extend(span for span, _ in feed)
 
     blocks = Blocks(lambda span: TALL[span], [slice(row, row + 1) for row in range(3000)], 1)
-    with pytest.raises(KeyError, match="second card"):
+    with pytest.raises(KeyError, match="second GPU"):
         devices.choose([0, 1], None, True).fold(blocks, work, None)
     assert len(seen) < 1500
 
@@ -104,7 +106,7 @@ def test_bad_lists(machine, device, error, words):
         PCA(3, device=device).fit(TALL)
 
 
-def test_all_of_no_cards_says_why(machine):
+def test_all_of_no_devices_says_why(machine):
     machine.driver = False
     with pytest.raises(DeviceError, match="No NVIDIA GPU"):
         PCA(3, device="cuda:all").fit(TALL)
