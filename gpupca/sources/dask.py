@@ -25,7 +25,7 @@ from gpupca.backends.protocol import Backend, Blocks, Feed, Sink, Work
 from gpupca.sources import dask_workers
 from gpupca.sources.base import ROWS, Blocking, RowValues, Source, offset, overlaps, spans_of
 from gpupca.sources.csr import dense
-from gpupca.sources.dask_workers import Key, Workers, one_core, task_backend
+from gpupca.sources.dask_workers import Graph, Key, Workers, one_core, task_backend
 from gpupca.sources.dense import check_matrix
 from gpupca.sources.shards import stack
 
@@ -81,20 +81,16 @@ class DaskSource(Source):
             self._graph[key] = Delayed(key, dict(self._graph)).persist().dask[key]
             self._holds_first_chunk = True
             self.array = da.Array(self._graph, self.array.name, self.array.chunks, meta=self.array._meta)
-        name = _new_name("look")
-        return dask_workers.compute(self._graph | {name: (partial(self._opener.ask, question), key)}, name)
+        return _call("look", self._graph, partial(self._opener.ask, question), key)
 
     def workers(self, device: str, repays: bool) -> Backend:
-        name = _new_name("probe")
-        return dask_workers.compute(
-            {name: (partial(Workers, device, repays, self._chunk_device_id, self.dtype),)}, name
-        )
+        return _call("probe", {}, partial(Workers, device, repays, self._chunk_device_id, self.dtype))
 
     def reorient(self, axis: int) -> "DaskSource":
         if axis not in self._rechunked:
-            density = 1 if self.nonzeros is None else 2 * self.nonzeros / self.array.size
+            words = 1 if self.nonzeros is None else 2 * self.nonzeros / self.array.size  # per entry, with indices
             # A band shorter than it is wide would be smaller than the summary that is made of it.
-            banded = in_bands(self.array, axis, density * self.dtype.itemsize, least=self.shape[1 - axis])
+            banded = in_bands(self.array, axis, words * self.dtype.itemsize, least=self.shape[1 - axis])
             if banded.chunks == self.array.chunks:
                 return self
             self._rechunked[axis] = rechunked = copy.copy(self)
@@ -149,7 +145,7 @@ class DaskSource(Source):
 
     def _tasks(
         self, backend: Backend, blocking: Blocking, task: Callable[..., object], job: object
-    ) -> tuple[dask_workers.Graph, str, dict[Key, slice]]:
+    ) -> tuple[Graph, str, dict[Key, slice]]:
         """A graph with a task for each band, the key of what they share, and each task's span."""
         assert isinstance(backend, Workers)
         axis = blocking.axis
@@ -177,6 +173,12 @@ def _optimized(array: Any) -> Any:
 
 def _new_name(word: str) -> str:
     return f"gpupca_{word}-{uuid.uuid4().hex}"
+
+
+def _call(word: str, graph: Graph, function: Callable[..., T], *keys: Key) -> T:
+    """Call the function on a worker, with the values of these keys."""
+    name = _new_name(word)
+    return dask_workers.compute(graph | {name: (function, *keys)}, name)
 
 
 @dataclass(frozen=True)

@@ -149,11 +149,15 @@ def _polars_column(series: Any) -> Column:
     if kind.is_decimal() or "128" in str(kind) or (has_missing and not kind.is_float()):
         is_large = kind != polars.Boolean and max(series.max() or 0, -(series.min() or 0)) > EXACT
         exact = (lambda: np.array(series.to_list(), object)) if is_large else None
-        return Column(F64, lambda rows: series[rows].cast(polars.Float64).to_numpy(), exact)
+        return Column(F64, lambda rows: _slice(series, rows).cast(polars.Float64).to_numpy(), exact)
     if series.n_chunks() == 1 and not has_missing and kind != polars.Boolean:
         return _plain(series.to_numpy())
     dtype = series.head(0).to_numpy().dtype
-    return Column(dtype, lambda rows: series[rows].to_numpy(), series.to_numpy if is_long(dtype) else None)
+    return Column(dtype, lambda rows: _slice(series, rows).to_numpy(), series.to_numpy if is_long(dtype) else None)
+
+
+def _slice(series: Any, rows: slice) -> Any:
+    return series.slice(rows.start, rows.stop - rows.start)
 
 
 def _plain(values: HostArray) -> Column:
