@@ -10,10 +10,9 @@ import click
 
 from gpupca import __version__
 from gpupca.cli.applying import inverse, monitor, transform
-from gpupca.cli.exporting import export
 from gpupca.cli.fitting import demo, fit
 from gpupca.cli.flags import with_flags
-from gpupca.cli.showing import devices, info
+from gpupca.cli.showing import devices, export, info
 from gpupca.errors import DeviceError, PrecisionError
 
 _MISTAKES = (ValueError, OSError, MemoryError, ModuleNotFoundError, DeviceError, PrecisionError)

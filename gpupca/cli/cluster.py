@@ -4,11 +4,12 @@ import logging
 import math
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import dask.array as da
 import numpy as np
@@ -19,6 +20,7 @@ from distributed import Client, KilledWorker, LocalCluster
 from gpupca._types import F32, Array, DType, is_integer, is_long
 from gpupca.backends import devices
 from gpupca.backends.cpu import CPU
+from gpupca.cli.flags import Keywords
 from gpupca.files import atomic
 from gpupca.inputs.opening import open_source
 from gpupca.io import Scan, scan
@@ -32,19 +34,18 @@ from gpupca.sources.integers import rounding_refusal
 from gpupca.sources.shards import check_conversion, stack
 from gpupca.transform.run import transform
 
-_LARGEST_WHOLE = 2**31  # bytes in a file that one task must read from end to end
+_MAX_TASK_BYTES = 2**31  # bytes in a file that one task must read from end to end
 
 
 def local_cluster(workers: int, threads: int, **settings: Any) -> LocalCluster:
     """Worker processes that listen on loopback alone, on free ports, with no dashboard."""
-    web = {"dashboard_address": "127.0.0.1:0"}  # The scheduler serves its health page even with no dashboard.
     return LocalCluster(
         n_workers=workers,
         threads_per_worker=threads,
         host="127.0.0.1",
         dashboard_address=None,
         silence_logs=logging.CRITICAL,  # Errors reach the client, which says what they mean.
-        scheduler_kwargs=web,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # It serves a health page even with no dashboard.
         **settings,
     )
 
@@ -55,8 +56,8 @@ def connected(address: str, options: Options) -> Iterator[None]:
     with ExitStack() as opened:
         cluster: Any = address
         if address == "local":
-            cores, on_cpu = CPU.n_threads(), devices.choose(options.device, None, True) is CPU
-            shape = (cores, 1) if on_cpu else (1, cores)  # Every process would claim the same card.
+            on_cpu = devices.choose(options.device, None, True) is CPU
+            shape = (CPU.n_threads(), 1) if on_cpu else (1, CPU.n_threads())  # Every process would claim the same GPU.
             # With keys of its own, or any user of the machine could have the workers run code.
             cluster = opened.enter_context(local_cluster(*shape, security=True))
         try:
@@ -84,15 +85,17 @@ class _File(NamedTuple):
     chunk_shape: tuple[int, int]
 
     def spans(self, axis: int) -> list[slice]:
-        length, chunk_shape = self.shape[axis], self.chunk_shape[axis]
-        size = max(chunk_bytes() // 2 * length // max(self.bytes, 1), chunk_shape)
-        return Blocking(axis, size - size % chunk_shape).spans(length)
+        step = self.chunk_shape[axis]
+        size = max(chunk_bytes() // 2 * self.shape[axis] // max(self.bytes, 1), step)
+        return Blocking(axis, size - size % step).spans(self.shape[axis])
 
 
 class RemoteScan(Scan):
     """The same files, with the keywords that they were scanned with, as a matrix that the workers read."""
 
-    def __init__(self, found: Scan, reading: dict[str, Any]) -> None:
+    is_remote = True
+
+    def __init__(self, found: Scan, reading: Keywords) -> None:
         super().__init__(found.parts)
         self._reading = reading
 
@@ -109,25 +112,27 @@ class RemoteScan(Scan):
         source.feature_names = names
         return source
 
-    def save_scores(self, path: Path, model: Model, options: Options) -> int:
-        """Each worker writes its own rows of a .npy, which appears only when it is whole. Returns how many rows."""
-        scores = transform(model, self.matrix(model.feature_names).array, options)
-        with atomic(path) as draft:
-            offset = np.lib.format.open_memmap(draft, "w+", scores.dtype, scores.shape).offset
-            target: Any = _RowWriter(draft, offset)
-            da.store(scores, target, lock=False)
-        return len(scores)
+
+def write_on_workers(path: Path, model: Model, found: Scan, options: Options) -> int:
+    """Each worker writes its own rows of a .npy, which appears only when it is whole. Returns how many rows."""
+    scores = transform(model, cast(RemoteScan, found).matrix(model.feature_names).array, options)
+    with atomic(path) as draft:
+        offset = np.lib.format.open_memmap(draft, "w+", scores.dtype, scores.shape).offset
+        da.store(scores, cast(Any, _RowWriter(draft, offset)), lock=False)
+    return len(scores)
 
 
-def _array(files: Sequence[tuple[Any, _File]]) -> Any:
+def _array(files: Sequence[tuple[Callable[[], Matrix], _File]]) -> da.Array:
     """In bands of columns where the matrix is wide and every file can be read so, and otherwise of rows."""
-    n, d = sum(file.shape[ROWS] for _, file in files), files[0][1].shape[COLUMNS]
-    dtype, sparse = np.result_type(*{file.dtype for _, file in files}), all(file.sparse for _, file in files)
+    n = sum(file.shape[ROWS] for _, file in files)
+    d = files[0][1].shape[COLUMNS]
+    dtype = np.result_type(*{file.dtype for _, file in files})
+    sparse = all(file.sparse for _, file in files)
     wide = d > n and all(file.chunk_shape[COLUMNS] < d for _, file in files)
-    columns = (
-        min((file.spans(COLUMNS) for _, file in files), key=lambda spans: spans[0].stop) if wide else [slice(0, d)]
-    )
-    token, heights = uuid.uuid4().hex, list[int]()
+    bands = [file.spans(COLUMNS) for _, file in files] if wide else [[slice(0, d)]]
+    columns = min(bands, key=lambda spans: spans[0].stop)
+    token = uuid.uuid4().hex
+    heights: list[int] = []
     graph: dict[Any, Any] = {}
     for index, (opener, file) in enumerate(files):
         graph[f"gpupca_open-{token}", index] = (opener,)
@@ -140,30 +145,31 @@ def _array(files: Sequence[tuple[Any, _File]]) -> Any:
     return da.Array(graph, f"gpupca_read-{token}", chunks, meta=np.empty((0, 0), dtype))
 
 
-def _scan(path: Path, reading: dict[str, Any]) -> Scan:
+def _scan(path: Path, reading: Keywords) -> Scan:
     if not path.exists():
         raise OSError(f"A worker cannot see {path}. Put the files where every worker has them at that path.")
     return scan(path, **reading)
 
 
-def _open(path: Path, reading: dict[str, Any], names: list[str] | None) -> Matrix:
+def _open(path: Path, reading: Keywords, names: list[str] | None) -> Matrix:
     return _scan(path, reading).matrix(names)
 
 
 def _describe(opener: "partial[Matrix]") -> _File:
     path, reading, names = opener.args
     found = _scan(path, reading)
-    matrix, shape = found.matrix(names), (found.shape[ROWS], len(names) if names else found.shape[COLUMNS])
+    matrix = found.matrix(names)
+    shape = (found.shape[ROWS], len(names) if names else found.shape[COLUMNS])
     if isinstance(matrix, Source):
         chunk_shape = matrix.chunk_shape if matrix.on_disk else shape  # One that is loaded whole is best used at once.
         return _File(shape, matrix.dtype, matrix.nonzeros is not None, matrix.storage.bytes, chunk_shape)
     dtype = next((chunk.dtype for chunk in matrix), F32)
     if not is_long(dtype):  # Those come only where floats would lose digits.
-        dtype = np.promote_types(dtype, F32)  # A later row may have a gap.
-    if (size := math.prod(shape) * dtype.itemsize) > _LARGEST_WHOLE:
+        dtype = np.promote_types(dtype, F32)  # A later row may have a missing value.
+    if (size := math.prod(shape) * dtype.itemsize) > _MAX_TASK_BYTES:
         raise ValueError(
             f"{path} can be read only from its start, so one worker would hold all {format_bytes(size)} of it. "
-            f"Split it into files of under {format_bytes(_LARGEST_WHOLE)}, use .npy or Zarr, or leave out --scheduler."
+            f"Split it into files of under {format_bytes(_MAX_TASK_BYTES)}, use .npy or Zarr, or leave out --scheduler."
         )
     return _File(shape, dtype, False, size, shape)
 
@@ -178,16 +184,17 @@ def _read(rows: slice, columns: slice, dtype: DType, sparse: bool, matrix: Matri
     return (block if sparse else dense(block)).astype(dtype, copy=False)
 
 
+@dataclass(frozen=True)
 class _RowWriter:
     """It writes, and does not map: machines that shared a page would overwrite each other's rows."""
 
-    def __init__(self, path: Path, offset: int) -> None:
-        self._path, self._offset = path, offset
+    path: Path
+    offset: int
 
     def __setitem__(self, place: tuple[slice, slice], piece: Array) -> None:
         piece = np.ascontiguousarray(CPU.to_host(piece))
-        with self._path.open("r+b") as file:
-            file.seek(self._offset + place[ROWS].start * piece[0].nbytes)
+        with self.path.open("r+b") as file:
+            file.seek(self.offset + place[ROWS].start * piece[0].nbytes)
             file.write(piece.data)
             file.flush()
             os.fsync(file.fileno())

@@ -2,75 +2,80 @@
 
 import contextlib
 import json
-from pathlib import Path
-from typing import Any, NamedTuple
 
 import click
 
 from gpupca import datasets
-from gpupca.cli import flags, showing
-from gpupca.cli.exporting import check_model_name, save_model
-from gpupca.cli.steps import applying, check_outputs, note, on_cluster, open_data, placing_bad_values, write_scores
+from gpupca.cli import flags, showing, steps
+from gpupca.cli.flags import Keywords, Paths
+from gpupca.cli.steps import check_outputs, note, on_cluster, open_data, placing_bad_values
 from gpupca.fit.dry_run import describe, describe_stream
 from gpupca.fit.run import fit as fit_model
 from gpupca.io import Scan
 from gpupca.io.writers import output_format
 from gpupca.model import Model
+from gpupca.model.export import check_model_name
 from gpupca.options import SOLVERS, Options
 from gpupca.sources.base import Source
 from gpupca.sources.dense import ArraySource
 
-
-class Outputs(NamedTuple):
-    """What a fit is asked to write. The report is imported only on demand, as it loads matplotlib."""
-
-    model: Path | None
-    scores: Path | None
-    report: Path | None
-
-    def check_names(self) -> None:
-        if self.model:
-            check_model_name(self.model)
-        if self.scores:
-            output_format(self.scores)
-        if self.report:
-            from gpupca.report import check_report_name
-
-            check_report_name(self.report)
-
-    def write(self, model: Model, found: Scan, options: Options) -> None:
-        if self.model:
-            save_model(model, self.model)
-        if self.scores:
-            write_scores(self.scores, model, found, options)
-        if self.report:
-            from gpupca.report import write_report
-
-            with applying(model, found):
-                write_report(self.report, model, found, options)
-            note(f"Wrote the report to {self.report}")
+_DOMINANT_RATIO = 0.9  # of the variance in one feature, above which its units are in doubt
 
 
-def _components(_: click.Context, __: click.Parameter, text: str) -> Any:
+def _check_names(outputs: Keywords) -> None:
+    if outputs["output"]:
+        check_model_name(outputs["output"], " Scores are written by --scores.")
+    if outputs["scores"]:
+        output_format(outputs["scores"])
+    if outputs["report"]:
+        from gpupca.report import check_report_name  # It loads matplotlib.
+
+        check_report_name(outputs["report"])
+
+
+def _write(outputs: Keywords, model: Model, found: Scan, options: Options) -> None:
+    if outputs["output"]:
+        steps.save_model(model, outputs["output"])
+    if outputs["scores"]:
+        steps.write_scores(outputs["scores"], model, found, options)
+    if outputs["report"]:
+        from gpupca.report import write_report
+
+        with steps.applying(model, found):
+            write_report(outputs["report"], model, found, options)
+        note(f"Wrote the report to {outputs['report']}")
+
+
+def _components(_: click.Context, __: click.Parameter, text: str) -> int | float | str | None:
     if text in ("all", "mle", "100%"):
         return text if text == "mle" else None
     with contextlib.suppress(ValueError):
         k = int(text) if text.isdecimal() else float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
         if k >= 1 if isinstance(k, int) else 0 < k < 1:
             return k
-    raise click.BadParameter(f"give a count such as 10, a share such as 0.95 or 95%, 'mle' or 'all', not {text!r}.")
+    raise click.BadParameter(f"give a count such as 10, a fraction such as 0.95 or 95%, 'mle' or 'all', not {text!r}.")
 
 
+_K_HELP = "A count, a fraction of the variance, 'mle' or 'all'. [default: 0.95]"
+_outputs = flags.group(
+    "outputs",
+    {
+        "-o --output": {"type": flags.FILE, "help": "Save the model as .npz, or export it as .mat or .csv."},
+        "--scores": {"type": flags.FILE, "help": "Write the scores as .csv, .tsv, .csv.gz, .parquet or .npy."},
+        "--report": {"type": flags.FILE, "help": "Write one .html page with figures, to look at or to send on."},
+    },
+)
 _method = flags.group(
     "method",
     {
+        "-k --components": {"default": "0.95", "metavar": "K", "callback": _components, "help": _K_HELP},
         "--scale": {"is_flag": True, "help": "Give each feature unit variance. Use it when their units differ."},
         "--center/--no-center": {"default": True, "help": "Subtract each feature's mean. [default: do]"},
         "--whiten": {"is_flag": True, "help": "Give each score unit variance."},
         "--missing": {
             "type": click.Choice(["raise", "mean", "drop"]),
             "default": "raise",
-            "help": "At a gap: stop, fill in the column's mean, or leave the row out. [default: raise]",
+            "help": "At a missing value: stop, fill in the column's mean, or leave the row out. [default: raise]",
         },
         "--solver": {
             "type": click.Choice(list(SOLVERS)),
@@ -85,36 +90,23 @@ _method = flags.group(
 
 @click.command(short_help="Fit a model, and print its variance table.")
 @flags.data
-@click.option(
-    "-k",
-    "--components",
-    default="0.95",
-    metavar="K",
-    callback=_components,
-    help="A count, a share of the variance, 'mle' or 'all'. [default: 0.95]",
-)
-@click.option("-o", "--output", type=flags.FILE, help="Save the model as .npz, or export it as .mat or .csv.")
-@click.option("--scores", type=flags.FILE, help="Write the scores as .csv, .tsv, .csv.gz, .parquet or .npy.")
-@click.option("--report", type=flags.FILE, help="Write one .html page with figures, to look at or to send on.")
+@_method
+@_outputs
 @click.option("--batched", is_flag=True, help="Fit one model to each matrix of a file with 3 or more axes.")
 @flags.as_json
 @click.option("--dry-run", is_flag=True, help="Print the plan and its peak memory, and stop.")
-@_method
 @flags.reading
 @flags.running
 @flags.scheduler
 def fit(
-    data: tuple[str, ...],
-    components: Any,
-    output: Path | None,
-    scores: Path | None,
-    report: Path | None,
+    data: Paths,
+    method: Keywords,
+    outputs: Keywords,
     batched: bool,
     as_json: bool,
     dry_run: bool,
-    method: flags.Keywords,
-    reading: flags.Keywords,
-    running: flags.Keywords,
+    reading: Keywords,
+    running: Keywords,
     scheduler: str | None,
 ) -> None:
     """Fit a model to DATA: files, folders or patterns, with samples in rows.
@@ -128,16 +120,17 @@ def fit(
       gpupca fit genes.tsv --transpose --missing mean -k 10
       gpupca fit 'shards/*.parquet' -k 128 --memory 2GB -o model.npz
     """
+    method["n_components"] = method.pop("components")
     if batched:
         from gpupca.cli.batched import fit_batch
 
-        given = {"-o": output, "--scores": scores, "--report": report, "--dry-run": dry_run, "--scheduler": scheduler}
-        return fit_batch(data, reading, {"n_components": components, **method, **running}, given, as_json)
-    options = Options(components, **method, **running)
-    outputs = Outputs(output, scores, report)
-    outputs.check_names()
+        given = {"-o": outputs["output"], "--scores": outputs["scores"], "--report": outputs["report"]}
+        given |= {"--dry-run": dry_run, "--scheduler": scheduler}
+        return fit_batch(data, reading, method | running, given, as_json)
+    options = Options(**method, **running)
+    _check_names(outputs)
     found = open_data(data, reading)
-    check_outputs(outputs, found.paths)
+    check_outputs(outputs.values(), found.paths)
     found = on_cluster(found, reading, scheduler, options)
     if dry_run:
         plan = _plan(found, options)
@@ -147,7 +140,7 @@ def fit(
         model = fit_model(found, options)
     found.check_unchanged()  # On a cluster, each pass opens the files anew.
     _remark(model, found)
-    outputs.write(model, found, options)
+    _write(outputs, model, found, options)
     return click.echo(showing.model_json(model) if as_json else showing.variance_table(model))
 
 
@@ -161,12 +154,12 @@ def _plan(found: Scan, options: Options) -> str:
 
 
 def _remark(model: Model, found: Scan) -> None:
-    """On what a user might not have meant."""
+    """Point out dropped rows and a dominant feature, which the user may not have meant."""
     if model.missing == "drop" and (dropped := found.shape[0] - round(model.n_samples)):
-        note(f"Left out {dropped:,} of {found.shape[0]:,} rows, which have gaps. Their scores are NaN.")
+        note(f"Left out {dropped:,} of {found.shape[0]:,} rows, with missing values. Their scores are NaN.")
     variances = (model.feature_std / (model.feature_std.max() or 1)) ** 2
     top = int(variances.argmax())
-    if model.scale is None and model.n_features > 2 and variances[top] > 0.9 * variances.sum():
+    if model.scale is None and model.n_features > 2 and variances[top] > _DOMINANT_RATIO * variances.sum():
         name = repr(model.feature_names[top]) if model.feature_names else f"Feature {top + 1}"
         note(
             f"{name} alone has {variances[top] / variances.sum():.1%} of the variance. If the features' units differ, "
@@ -186,5 +179,5 @@ def demo() -> None:
     source.feature_names = datasets.HALD_FEATURES
     model = fit_model(source, Options(0.95))
     click.echo("Hald cement: percent by weight of four ingredients, keeping 95% of the variance\n")
-    click.echo(f"{showing.variance_table(model)}\n\n{showing.axes_table(model)}")
+    click.echo(f"{showing.variance_table(model)}\n\n{showing.components_table(model)}")
     note("\nOn a file of your own: gpupca fit samples.csv --scale --scores scores.csv")

@@ -13,6 +13,8 @@ from gpupca.errors import Hint, Message
 
 Command = Callable[..., Any]
 Keywords = dict[str, Any]
+Paths = tuple[str, ...]  # files, folders or patterns
+_MAX_SKIPPED = 10**6  # lines in one range
 FILE = click.Path(dir_okay=False, path_type=Path)
 
 data = click.argument("data", nargs=-1, required=True)
@@ -40,7 +42,8 @@ def _flag(hint: Hint) -> str:
 
 
 def group(name: str, options: dict[str, Keywords]) -> Callable[[Command], Command]:
-    keywords = [flag.partition("/")[0].removeprefix("--").replace("-", "_") for flag in options]
+    """Click's options by flag, as in "-o --output" or "--center/--no-center". The command gets them as `name`."""
+    keywords = [flag.split()[-1].partition("/")[0].removeprefix("--").replace("-", "_") for flag in options]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -50,7 +53,7 @@ def group(name: str, options: dict[str, Keywords]) -> Callable[[Command], Comman
 
         decorated: Command = gathered
         for flag, settings in reversed(options.items()):
-            decorated = click.option(flag, **settings)(decorated)
+            decorated = click.option(*flag.split(), **settings)(decorated)
         return decorated
 
     return decorate
@@ -66,7 +69,7 @@ def _lines(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> set
         ends = part.split("-")
         if len(ends) > 2 or not all(end.strip().isdecimal() and int(end) for end in ends):
             raise click.BadParameter(f"give line numbers from 1, such as 2 or 1-3,52, not {part!r}.")
-        if not 0 <= int(ends[-1]) - int(ends[0]) < 10**6:
+        if not 0 <= int(ends[-1]) - int(ends[0]) < _MAX_SKIPPED:
             raise click.BadParameter(f"{part} must run upwards, over fewer than a million lines.")
         lines.update(range(int(ends[0]), int(ends[-1]) + 1))
     return lines
@@ -99,7 +102,7 @@ running = group(
     "running",
     {
         "--device": {"default": "auto", "metavar": "NAME", "help": "auto, cpu, cuda, cuda:1, cuda:0,2 or cuda:all."},
-        "--memory": {"metavar": "SIZE", "help": "Working memory, such as 2GB. [default: a share of what is free]"},
+        "--memory": {"metavar": "SIZE", "help": "Working memory, such as 2GB. [default: part of what is free]"},
         "--threads": {"type": click.IntRange(1), "metavar": "N", "callback": _threads, "help": "For the arithmetic."},
         "--progress/--no-progress": {
             "default": None,

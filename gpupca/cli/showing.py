@@ -1,4 +1,4 @@
-"""Models in words: the variance table, `gpupca info` and `gpupca devices`."""
+"""Models in words: the variance table, `gpupca info`, `gpupca export` and `gpupca devices`."""
 
 import json
 from collections.abc import Sequence
@@ -10,41 +10,42 @@ import numpy as np
 
 from gpupca.backends.devices import describe as describe_devices
 from gpupca.cli import flags
-from gpupca.cli.steps import component_names, feature_names
+from gpupca.cli.steps import check_outputs, save_model
 from gpupca.io import scan
 from gpupca.io.errors import listed
 from gpupca.io.npz import is_model
 from gpupca.model import Model, load
+from gpupca.model.export import component_names, feature_names
 from gpupca.model.output import notes
 
-_MOST_ROWS, _MOST_AXES = 20, 6
+MAX_ROWS = 20
+_LAST_ROWS = 3  # that are shown after those left out
+_MAX_COLUMNS = 6
 
 
 def variance_table(model: Model) -> str:
-    shares, k = model.ratios, model.n_components
-    rows = [
-        [name, f"{variance:.7g}", f"{share:.2%}", f"{held:.2%}"]
-        for name, variance, share, held in zip(
-            component_names(model), model.variances, shares, shares.cumsum(), strict=True
-        )
-    ]
-    if k > _MOST_ROWS:
-        rows[_MOST_ROWS - 4 : -3] = [["...", "", "", ""]]
+    ratios = model.ratios
+    k = model.n_components
+    columns = zip(component_names(model), model.variances, ratios, ratios.cumsum(), strict=True)
+    rows = [[name, f"{variance:.7g}", f"{ratio:.2%}", f"{total:.2%}"] for name, variance, ratio, total in columns]
+    if k > MAX_ROWS:
+        rows[MAX_ROWS - _LAST_ROWS - 1 : -_LAST_ROWS] = [["...", "", "", ""]]
     steps = {"not centred": not model.center, "scaled": model.scale is not None, "whitened": model.whiten}
-    steps["gaps filled with means"] = model.missing == "mean"
+    steps["missing values filled with means"] = model.missing == "mean"
     title = ", ".join([f"{model.n_samples:,.0f} samples x {model.n_features:,} features", *filter(steps.get, steps)])
     table = _aligned([["", "variance", "share", "cumulative"], *rows])
-    held = f"{k:,} component{'s hold' if k > 1 else ' holds'} {shares.sum():.2%} of the variance"
+    held = f"{k:,} component{'s hold' if k > 1 else ' holds'} {ratios.sum():.2%} of the variance"
     return "\n".join([f"{title}: {held}", table, repr(model.report), *notes(model, first=1)])
 
 
-def axes_table(model: Model) -> str:
-    """The leading axes, on the features that weigh most in them."""
-    axes, names = model.components[:_MOST_AXES], feature_names(model)
-    shown = np.sort(np.argsort(-abs(axes).max(axis=0), kind="stable")[:_MOST_ROWS])
-    rows = [[listed([names[j]]), *(f"{weight:.4f}" for weight in axes[:, j])] for j in shown]
+def components_table(model: Model) -> str:
+    """The leading components, on the features that weigh most in them."""
+    components = model.components[:_MAX_COLUMNS]
+    names = feature_names(model)
+    shown = np.sort(np.argsort(-abs(components).max(axis=0), kind="stable")[:MAX_ROWS])
+    rows = [[listed([names[j]]), *(f"{weight:.4f}" for weight in components[:, j])] for j in shown]
     corner = "" if len(shown) == model.n_features else f"{len(shown)} of {model.n_features:,} features"
-    return _aligned([[corner, *component_names(model)[:_MOST_AXES]], *rows])
+    return _aligned([[corner, *component_names(model)[:_MAX_COLUMNS]], *rows])
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> str:
@@ -82,16 +83,32 @@ def info(paths: tuple[str, ...], as_json: bool, reading: flags.Keywords) -> None
     """
     if len(paths) == 1 and is_model(Path(paths[0])):
         model = load(paths[0])
-        return click.echo(model_json(model) if as_json else f"{variance_table(model)}\n\n{axes_table(model)}")
+        return click.echo(model_json(model) if as_json else f"{variance_table(model)}\n\n{components_table(model)}")
     found = scan(paths, **reading)
     n, d = found.shape
     facts = {"n_samples": n, "n_features": d, "feature_names": found.feature_names, "label_names": found.label_names}
     return click.echo(json.dumps(facts) if as_json else found.summary())
 
 
+@click.command(short_help="Write a saved model as .mat or .csv.")
+@flags.model
+@click.option("-o", "--output", type=flags.FILE, required=True, help="A .mat or .csv file.")
+def export(model_file: Path, output: Path) -> None:
+    """Write MODEL for MATLAB, Octave, R or a spreadsheet. Unwhitened scores are (x - center) / scale * components.
+
+    \b
+    Examples:
+      gpupca export model.npz -o model.mat
+      gpupca export model.npz -o components.csv
+    """
+    model = load(model_file)
+    check_outputs([output], [model_file])
+    save_model(model, output)
+
+
 @click.command(short_help="List the devices that can be used.")
 def devices() -> None:
-    """List the CPU and each CUDA card, or say why CUDA cannot be used.
+    """List the CPU and each CUDA GPU, or say why CUDA cannot be used.
 
     \b
     Example:

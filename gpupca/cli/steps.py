@@ -1,5 +1,6 @@
 """The steps that the commands share: check the outputs, open the data, and write rows."""
 
+import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,16 +9,16 @@ from pathlib import Path
 
 import click
 
-from gpupca._types import Array
 from gpupca.cli.flags import Keywords, with_flags
-from gpupca.errors import BadValue, require
-from gpupca.io import Scan, scan, write
+from gpupca.errors import BadValue, Message, require
+from gpupca.io import Scan, scan
 from gpupca.io.errors import LeftOutWarning
 from gpupca.io.writers import output_format
 from gpupca.model import Model
+from gpupca.model.export import export
 from gpupca.options import Options
 from gpupca.transform.functions import Scores
-from gpupca.transform.run import iter_transform
+from gpupca.transform.run import write_table
 
 
 def note(text: str) -> None:
@@ -28,7 +29,7 @@ def open_data(data: Sequence[str], reading: Keywords) -> Scan:
     """Print what is read; and when the command ends, what a pass over it has found to leave out."""
     context = click.get_current_context()
     context.with_resource(warnings.catch_warnings(action="ignore", category=LeftOutWarning))
-    warnings.showwarning = lambda message, *_, **__: note(str(message))  # until that context ends
+    warnings.showwarning = lambda message, *_, **__: note(Message("Warning: ", str(message)))  # until then
     found = scan(data, **reading)
     summary = found.summary()
     note(f"Reading {summary}")
@@ -70,14 +71,14 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Sequence[Path]) -> Non
 
 
 @contextmanager
-def placing_bad_values(found: Scan, names: Sequence[str] | None, mend: str) -> Iterator[None]:
-    """Say where a NaN or an infinity is in the user's terms. `mend` is the advice for a gap."""
+def placing_bad_values(found: Scan, names: Sequence[str] | None, hint: str) -> Iterator[None]:
+    """Say where a NaN or an infinity is in the user's terms. `hint` is the advice for a NaN."""
     try:
         yield
     except BadValue as bad:
         chosen = found.parts[0].features
         column = repr(names[bad.column]) if names else f"{(bad.column if chosen is None else chosen[bad.column]) + 1:,}"
-        problem = f"is missing. {mend}" if bad.value != bad.value else "is infinite. Correct it, or remove the row."
+        problem = f"is missing. {hint}" if math.isnan(bad.value) else "is infinite. Correct it, or remove the row."
         raise ValueError(f"{found.locate(bad.row)}, column {column}: the value {problem}") from bad
 
 
@@ -89,39 +90,28 @@ def applying(model: Model, found: Scan) -> Iterator[None]:
             f"{found.paths[0]} has {width:,} columns of numbers, but the model has {model.n_features:,} features. "
             "Give the --columns, --drop, --labels or --transpose that the fit was given."
         )
-    mend = "Fill it, or fit the model with --missing mean or --missing drop."
-    with placing_bad_values(found, names or found.feature_names, mend):
+    hint = "Fill it, or fit the model with --missing mean or --missing drop."
+    with placing_bad_values(found, names or found.feature_names, hint):
         yield
 
 
-def component_names(model: Model) -> list[str]:
-    return [f"PC{number}" for number in range(1, model.n_components + 1)]
-
-
-def feature_names(model: Model) -> list[str]:
-    return list(model.feature_names or (f"feature_{number}" for number in range(1, model.n_features + 1)))
-
-
-def score_names(model: Model) -> list[str]:
-    return feature_names(model) if model.whiten == "zca" else component_names(model)
-
-
-def write_rows(path: Path, names: Sequence[str], pieces: Iterable[Array], found: Scan) -> int:
-    return _written(path, write(path, names, pieces, found.label_chunks()), names, found)
-
-
-def _written(path: Path, rows: int, names: Sequence[str], found: Scan) -> int:
-    lost = found.label_names and output_format(path) == ".npy"
-    note(
-        f"Wrote {rows:,} rows x {len(names):,} to {path}"
-        + " (a .npy holds no labels; .csv and .parquet do)" * bool(lost)
-    )
-    return rows
+def save_model(model: Model, path: Path) -> None:
+    export(model, path)
+    note(f"Wrote the model to {path}")
 
 
 def write_scores(path: Path, model: Model, found: Scan, options: Options) -> None:
     with applying(model, found):
-        if output_format(path) == ".npy" and (save := getattr(found, "save_scores", None)):  # on a cluster
-            _written(path, save(path, model, options), score_names(model), found)
+        if found.is_remote and output_format(path) == ".npy":
+            from gpupca.cli.cluster import write_on_workers
+
+            n_rows = write_on_workers(path, model, found, options)
         else:
-            write_rows(path, score_names(model), iter_transform(Scores, model, found, options), found)
+            n_rows = write_table(Scores, model, found, options, path, found.label_chunks())
+    note_written(path, n_rows, Scores.widths(model)[1], found)
+
+
+def note_written(path: Path, n_rows: int, n_columns: int, found: Scan) -> None:
+    loses_labels = found.label_names and output_format(path) == ".npy"
+    remark = " (a .npy holds no labels; .csv and .parquet do)" if loses_labels else ""
+    note(f"Wrote {n_rows:,} rows x {n_columns:,} to {path}{remark}")

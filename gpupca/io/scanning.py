@@ -27,8 +27,11 @@ Columns = str | int | Iterable[str | int]
 class Scan:
     """The rows of some files, one file after another. No value is read until it is needed."""
 
+    is_remote = False  # whether a cluster's workers read the files
+
     def __init__(self, parts: Sequence[Selection], passed_over: Sequence[str] = ()) -> None:
-        self.parts, self.passed_over = parts, passed_over
+        self.parts = parts
+        self.passed_over = passed_over
 
     @property
     def paths(self) -> list[Path]:

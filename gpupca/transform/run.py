@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from gpupca._types import Array, check_real
 from gpupca.backends import devices
 from gpupca.backends.cpu import CPU
 from gpupca.errors import BadValue
+from gpupca.files import PathLike
 from gpupca.inputs.arrays import dask_numbers, is_dask, is_iterator, unlabelled
 from gpupca.inputs.opening import check_names, chunks, open_matrix, scanned
 from gpupca.inputs.overlap import Guard
@@ -28,6 +29,9 @@ from gpupca.transform import gradients
 from gpupca.transform.functions import BlockFunction, Reconstruction, Scores
 from gpupca.transform.job import TransformJob, arithmetic_for, on_each_device, output_dtype
 
+if TYPE_CHECKING:
+    from gpupca.io.table import Labels
+
 _FEW_VALUES = 2**15
 
 
@@ -42,7 +46,7 @@ def inverse_transform(model: Model, data: Any, options: Options, out: Any = None
 def apply(
     kind: type[BlockFunction], model: Model, data: Any, options: Options, out: Any = None, opened: Source | None = None
 ) -> Any:
-    """The function's results as the kind of array that came in; or `out`, an array or a .npy path, once it holds them.
+    """The function's results as the kind of array that came in; or `out`, an array or a path, once it holds them.
 
     `opened` is a source of the data's rows, if one is at hand.
     """
@@ -61,7 +65,13 @@ def _apply(
     matrix = opened or _open(kind, model, data)
     width = kind.widths(model)[1]
     if out is not None:
-        _store(kind, model, _guarded(data, matrix, out), options, out)
+        matrix = _guarded(data, matrix, out)
+        if isinstance(out, (str, os.PathLike)) and Path(out).suffix.lower() != ".npy":
+            from gpupca.io import Scan
+
+            write_table(kind, model, matrix, options, out, data.label_chunks() if isinstance(data, Scan) else ())
+        else:
+            _store(kind, model, matrix, options, out)
         return out
     if isinstance(matrix, Stream):
         return _joined(iter_transform(kind, model, matrix, options), np.empty((0, width), model.dtype))
@@ -108,6 +118,17 @@ def iter_transform(
                     raise BadValue(bad.value, done + bad.row, bad.column) from None
                 done += len(piece)
                 yield piece
+
+
+def write_table(
+    kind: type[BlockFunction], model: Model, data: Any, options: Options, path: PathLike, labels: Iterable["Labels"]
+) -> int:
+    """Write the results, with named columns and the rows' labels, in the path's format. Returns how many rows."""
+    from gpupca.io import write
+    from gpupca.model.export import feature_names, score_names
+
+    names = score_names(model) if kind is Scores else feature_names(model)
+    return write(path, names, iter_transform(kind, model, data, options), labels)
 
 
 def _lazily(kind: type[BlockFunction], model: Model, array: Any, options: Options) -> Any:
@@ -175,8 +196,6 @@ def _guarded(data: Any, matrix: Source | Stream, out: Any) -> Source | Stream:
 def _store(kind: type[BlockFunction], model: Model, matrix: Source | Stream, options: Options, out: Any) -> None:
     width = kind.widths(model)[1]
     if isinstance(out, (str, os.PathLike)):
-        if Path(out).suffix.lower() != ".npy":
-            raise ValueError(f"out must be a .npy file, not {out}. The command line also writes .csv and .parquet.")
         dtype = model.dtype if isinstance(matrix, Stream) else output_dtype(model, matrix.dtype)
         with npy_sink(out, width, dtype) as sink:
             _fill(kind, model, matrix, options, sink)

@@ -13,6 +13,7 @@ import scipy.io
 import scipy.stats
 from numpy.testing import assert_allclose
 
+import gpupca
 from gpupca.cli import main
 from gpupca.errors import PrecisionError
 from gpupca.io import scanning
@@ -243,3 +244,27 @@ def test_an_interrupted_run_leaves_nothing(frame, number):
         assert "Traceback" not in process.communicate()[1]
     assert process.returncode
     assert sorted(path.name for path in Path().iterdir()) == ["data.csv", "data.npy"]
+
+
+@pytest.mark.parametrize("name", ["s.csv", "s.tsv", "s.parquet"])
+def test_python_writes_the_same_files(run, frame, name):
+    run(f"fit data.csv -k 4 -o model.npz --scores {name}")
+    run(f"inverse model.npz {name} -o rows.csv")
+    pca = gpupca.load("model.npz")
+    assert pca.transform("data.csv", out=f"python_{name}") == f"python_{name}"
+    pca.inverse_transform(name, out="python_rows.csv")
+    for written in name, "rows.csv":
+        assert Path(f"python_{written}").read_bytes() == Path(written).read_bytes()
+    assert_allclose(pd.read_csv("python_rows.csv", index_col="sample"), frame)
+
+
+def test_python_writes_a_table_from_any_input(frame):
+    X = frame.to_numpy()
+    pca = gpupca.PCA(2).fit(X)
+    for data in X, iter([X[:7], X[7:]]):
+        pca.transform(data, out="s.csv")
+        assert_allclose(pd.read_csv("s.csv")[["PC1", "PC2"]], exact(frame)[2][:, :2])
+    with pytest.raises(ValueError, match="is the input"):
+        pca.transform("data.csv", out="data.csv")
+    with pytest.raises(ValueError, match="end its name with"):
+        pca.transform(X, out="s.xlsx")

@@ -123,7 +123,7 @@ def test_a_scheduler_that_does_not_answer(run):
 
 def test_a_large_file_that_one_worker_would_hold_is_refused(tmp_path, monkeypatch):
     np.savetxt(path := tmp_path / "large.csv", X, delimiter=",")
-    monkeypatch.setattr(remote, "_LARGEST_WHOLE", 1000)
+    monkeypatch.setattr(remote, "_MAX_TASK_BYTES", 1000)
     monkeypatch.setattr("gpupca.io.scanning.CHUNK_CELLS", 10)
     with pytest.raises(ValueError, match="Split it into files of under 1KB"):
         remote.RemoteScan(gpupca.scan(path), {}).matrix()
