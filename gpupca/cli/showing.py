@@ -16,7 +16,7 @@ from gpupca.io.errors import listed
 from gpupca.io.npz import is_model
 from gpupca.model import Model, load
 from gpupca.model.export import component_names, feature_names
-from gpupca.model.output import notes
+from gpupca.model.output import Importance, notes
 
 MAX_ROWS = 20
 _LAST_ROWS = 3  # that are shown after those left out
@@ -24,18 +24,17 @@ _MAX_COLUMNS = 6
 
 
 def variance_table(model: Model) -> str:
-    ratios = model.ratios
+    importance = Importance.of(model, first=1)
     k = model.n_components
-    columns = zip(component_names(model), model.variances, ratios, ratios.cumsum(), strict=True)
-    rows = [[name, f"{variance:.7g}", f"{ratio:.2%}", f"{total:.2%}"] for name, variance, ratio, total in columns]
+    rows = [[name, f"{var:.7g}", f"{ratio:.2%}", f"{total:.2%}"] for name, _, var, ratio, total in importance.rows()]
     if k > MAX_ROWS:
         rows[MAX_ROWS - _LAST_ROWS - 1 : -_LAST_ROWS] = [["...", "", "", ""]]
     steps = {"not centred": not model.center, "scaled": model.scale is not None, "whitened": model.whiten}
     steps["missing values filled with means"] = model.missing == "mean"
     title = ", ".join([f"{model.n_samples:,.0f} samples x {model.n_features:,} features", *filter(steps.get, steps)])
     table = _aligned([["", "variance", "share", "cumulative"], *rows])
-    held = f"{k:,} component{'s hold' if k > 1 else ' holds'} {ratios.sum():.2%} of the variance"
-    return "\n".join([f"{title}: {held}", table, repr(model.report), *notes(model, first=1)])
+    held = f"{k:,} component{'s hold' if k > 1 else ' holds'} {model.ratios.sum():.2%} of the variance"
+    return "\n".join([f"{title}: {held}", table, repr(model.report), *importance.notes])
 
 
 def components_table(model: Model) -> str:

@@ -20,6 +20,7 @@ from gpupca.estimators.base import Attribute, Fitted, FittedPCA
 from gpupca.files import PathLike
 from gpupca.fit.incremental import IncrementalFit
 from gpupca.fit.run import fit
+from gpupca.inputs.arrays import is_scan
 from gpupca.model.selection import reduced
 from gpupca.options import Options
 from gpupca.sources import tensors
@@ -332,7 +333,7 @@ def _continued(rows: IncrementalFit, options: Options, when: str = "between call
 
 def _check_width(estimator: PCA, X: Any, n_features: int) -> None:
     shape: Any = getattr(X, "shape", ())
-    if len(shape) == 2 and shape[1] != n_features and not hasattr(type(X), "matrix"):
+    if len(shape) == 2 and shape[1] != n_features and not is_scan(X):
         raise ValueError(
             f"X has {shape[1]} features, but {type(estimator).__name__} is expecting {n_features} features as input. "
             "Give every chunk the same columns."
