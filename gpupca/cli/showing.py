@@ -13,7 +13,7 @@ from gpupca.cli import flags
 from gpupca.cli.steps import check_outputs, save_model
 from gpupca.io import scan
 from gpupca.io.errors import listed
-from gpupca.io.npz import is_model
+from gpupca.io.npy import is_model
 from gpupca.model import Model, load
 from gpupca.model.export import component_names, feature_names
 from gpupca.model.output import Importance, notes

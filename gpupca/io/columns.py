@@ -1,4 +1,4 @@
-"""Which of a file's columns are features, which are labels, and which answer to a model's names."""
+"""Which of a file's columns are features, which are labels, and which match a model's names."""
 
 import difflib
 import fnmatch
@@ -14,13 +14,11 @@ import numpy as np
 from gpupca.errors import Hint, Message
 from gpupca.io.errors import ReadError, listed
 from gpupca.io.matrices import Matrix, Positions
-from gpupca.io.table import Labels, ReadOptions, Table, tidy
+from gpupca.io.table import Labels, ReadOptions, Table, clean_name
 
+_MAX_COMPARED = 20_000  # names, in the search for a similar one
 _COLUMNS = Hint("columns")
 _DROP = Hint("drop")
-_CHOOSE_COLUMNS = Message(
-    " Choose them with ", _COLUMNS, " or ", _DROP, ", or say ", Hint("header", True), " if it has names."
-)
 
 
 @dataclass(frozen=True)
@@ -36,9 +34,7 @@ class Selection:
     @cached_property
     def names(self) -> list[str] | None:
         names = self.table.names
-        return (
-            None if names is None else [names[position] for position in self.table.spelled_out(self.features).tolist()]
-        )
+        return None if names is None else [names[at] for at in self.table.or_all(self.features).tolist()]
 
     def matrix(self, names: Sequence[str] | None = None) -> Matrix:
         """The features, or those of these names."""
@@ -54,12 +50,12 @@ class Selection:
         if table.names is None:
             if self.width != len(wanted):
                 raise ReadError(
-                    f"{table.path} has {self.width:,} unnamed columns of numbers, but {len(wanted):,} "
-                    "features are needed.",
-                    _CHOOSE_COLUMNS,
+                    f"{table.path} has {self.width:,} unnamed columns of numbers, but {len(wanted):,} features are ",
+                    Message("needed. Choose them with ", _COLUMNS, " or ", _DROP),
+                    Message(", or say ", Hint("header", True), " if it has names."),
                 )
             return self.features
-        if self.names == wanted or self.names == (wanted := [tidy(name) for name in wanted]):
+        if self.names == wanted or self.names == (wanted := [clean_name(name) for name in wanted]):
             return self.features
         places = {name: position for position, name in enumerate(table.names)}
         if missing := [name for name in wanted if name not in places]:
@@ -67,8 +63,8 @@ class Selection:
                 f"{table.path} has no column for the feature{'s' * (len(missing) > 1)} "
                 f"{listed([repr(name) for name in missing])}. {nearest(missing[0], table.names)}"
             )
-        here, there = Counter(table.names), Counter(wanted)
-        if repeated := [name for name in there if here[name] > 1 or there[name] > 1]:
+        uses = Counter(table.names) | Counter(wanted)  # the larger of each name's two counts
+        if repeated := [name for name in wanted if uses[name] > 1]:
             raise ReadError(
                 f"The columns of {table.path} cannot be matched by name, as {repeated[0]!r} is used twice. "
                 "Give each column its own name."
@@ -76,19 +72,20 @@ class Selection:
         return np.array([places[name] for name in wanted], np.intp)
 
 
-def select(table: Table, request: ReadOptions) -> Selection:
-    dropped, named = set(find(table, request.drop)), set(find(table, request.labels))
+def select(table: Table, options: ReadOptions) -> Selection:
+    dropped = set(find(table, options.drop))
+    named = set(find(table, options.labels))
     labels = {*table.text, *range(table.width, table.width + len(table.extras))}
-    if request.columns is None and all(position >= table.width for position in labels | named | dropped):
+    if options.columns is None and all(position >= table.width for position in labels | named | dropped):
         return Selection(table, None, sorted(labels - dropped))
-    if request.columns is None:
-        features, left_out = np.arange(table.width), labels | named | dropped
+    if options.columns is None:
+        features = np.arange(table.width)
     else:
-        features, left_out = np.array(find(table, request.columns), np.intp), named | dropped
+        features = np.array(find(table, options.columns), np.intp)
         if beside := features[features >= table.width].tolist():
             raise ReadError(f"{table.name(beside[0])!r} in {table.path} is a label, not a column of its matrix.")
         labels -= set(features.tolist())
-    if left_out:
+    if left_out := labels | named | dropped:
         features = features[~np.isin(features, list(left_out))]
     if not len(features):
         raise ReadError(f"No column of numbers is left in {table.path}. Check ", _COLUMNS, " and ", _DROP, ".")
@@ -104,7 +101,7 @@ def find(table: Table, wanted: Sequence[str | int]) -> list[int]:
     places: dict[str, list[int]] = {}
     for position, name in [*enumerate(table.names or ()), *enumerate(table.extras, table.width)]:
         places.setdefault(name, []).append(position)
-    found = (_by_text(table, places, tidy(w)) if isinstance(w, str) else [_by_index(table, w)] for w in wanted)
+    found = (_by_text(table, places, clean_name(w)) if isinstance(w, str) else [_by_index(table, w)] for w in wanted)
     return list(dict.fromkeys(position for positions in found for position in positions))
 
 
@@ -149,6 +146,6 @@ def _by_text(table: Table, places: dict[str, list[int]], text: str) -> list[int]
 
 
 def nearest(name: str, names: Sequence[str]) -> str:
-    folded = {other.casefold(): other for other in names[:20_000]}
+    folded = {other.casefold(): other for other in names[:_MAX_COMPARED]}
     close = difflib.get_close_matches(name.casefold(), folded, n=1)
     return f"The nearest name is {folded[close[0]]!r}." if close else f"Its columns are {listed(names)}."

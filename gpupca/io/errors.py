@@ -10,7 +10,10 @@ from gpupca._types import DType
 from gpupca.errors import Hint, Message
 
 Shape = tuple[int, ...]
-LONGEST_LINE, LONGEST_CELL = 2**26, 2**24  # characters
+LONGEST_LINE = 2**26  # characters
+LONGEST_CELL = 2**24
+MAX_UNCHECKED = 2**31  # bytes that a header may claim, whatever the file's size
+_MAX_COMPRESSION = 50_000
 
 
 class ReadError(ValueError):
@@ -47,11 +50,11 @@ def read_line(file: IO[str], path: object) -> str:
     """A small compressed file can hold a line that no memory can."""
     line = file.readline(LONGEST_LINE + 1)
     if len(line) > LONGEST_LINE:
-        raise line_refusal(path)
+        raise long_line_error(path)
     return line
 
 
-def line_refusal(path: object) -> ReadError:
+def long_line_error(path: object) -> ReadError:
     return ReadError(
         f"{path} has a line of over {LONGEST_LINE:,} characters, which is the limit. "
         "If it is not damaged, save it transposed, or as .npy."
@@ -96,10 +99,10 @@ def check_matrix(where: object, shape: Shape, dtype: DType) -> None:
         raise ReadError(f"{where} has shape {shape}. PCA needs a matrix: samples in rows, features in columns.")
 
 
-def check_claim(where: object, shape: Shape, claimed: int, stored: Callable[[], int], limit: int = 2**31) -> None:
+def check_claim(where: object, shape: Shape, size: int, stored: Callable[[], int], limit: int = MAX_UNCHECKED) -> None:
     """Refuse a header that asks for gigabytes which no compression could fit in the file."""
-    if claimed > limit and claimed > 50_000 * (size := stored()):
+    if size > limit and size > _MAX_COMPRESSION * (n_bytes := stored()):
         raise ReadError(
-            f"{where} claims to be {dimensions(shape)}, but stores only {size:,} bytes. "
+            f"{where} claims to be {dimensions(shape)}, but stores only {n_bytes:,} bytes. "
             "It is damaged, or was never filled."
         )

@@ -1,31 +1,33 @@
 """Matrix Market, sparse or dense. SciPy reads it whole."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import scipy.io
 
-from gpupca.io.compressed import check_extent, held
-from gpupca.io.errors import LONGEST_LINE, ReadError, check_matrix, dimensions, line_refusal
+from gpupca.io.errors import LONGEST_LINE, ReadError, check_matrix, dimensions, long_line_error
 from gpupca.io.registry import COMPRESSORS, opened
+from gpupca.io.stored import check_extent, loaded_sparse
 from gpupca.io.table import ArrayTable, ReadOptions, Table
 from gpupca.sources.base import Source
 from gpupca.sources.dense import ArraySource
 
 KIND = "Matrix Market"
+_MAX_COMPRESSION = 1_000
 
 
-def read(path: Path, request: ReadOptions) -> Table:
+def read(path: Path, options: ReadOptions) -> Table:
     source = load(path)
     return ArrayTable(path, KIND, source, source.shape)
 
 
 def load(path: Path, transpose: bool = False) -> Source:
     rows, columns, entries, _, _, _ = _parsed(scipy.io.mminfo, path)
-    # SciPy allocates what the header asks for. An entry takes a byte or more, and text packs about tenfold.
-    if entries > path.stat().st_size * (1_000 if path.suffix.lower() in COMPRESSORS else 1):
+    # SciPy allocates what the header asks for. An entry takes a byte or more, before compression.
+    if entries > path.stat().st_size * (_MAX_COMPRESSION if path.suffix.lower() in COMPRESSORS else 1):
         raise ReadError(
             f"{path} claims {entries:,} entries in {dimensions((rows, columns))}, but has only "
             f"{path.stat().st_size:,} bytes. It is damaged or cut short."
@@ -34,7 +36,7 @@ def load(path: Path, transpose: bool = False) -> Source:
     matrix = _parsed(scipy.io.mmread, path)
     matrix = matrix.T if transpose else matrix
     if not isinstance(matrix, np.ndarray):
-        return held(path, matrix)
+        return loaded_sparse(path, matrix)
     check_matrix(path, matrix.shape, matrix.dtype)
     return ArraySource(matrix)
 
@@ -46,16 +48,17 @@ def _parsed(parse: Callable[[Any], Any], path: Path) -> Any:
         return parse(_Lines(file, path))
 
 
+@dataclass
 class _Lines:
     """It refuses an endless line. It has no `seek`: SciPy's call of that on closing can abort the process."""
 
-    def __init__(self, file: IO[bytes], path: Path) -> None:
-        self.file, self.path = file, path
-        self.length = 0
+    file: IO[bytes]
+    path: Path
+    length: int = 0  # of the line so far
 
     def read(self, size: int) -> bytes:
         data = self.file.read(size)
         self.length = 0 if b"\n" in data else self.length + len(data)
         if self.length > LONGEST_LINE:
-            raise line_refusal(self.path)
+            raise long_line_error(self.path)
         return data

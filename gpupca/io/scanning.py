@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +15,19 @@ from gpupca.io import registry
 from gpupca.io.columns import Selection, select
 from gpupca.io.errors import ReadError, Shape, listed, warn_left_out
 from gpupca.io.finding import Search
-from gpupca.io.holding import Shelf, suit_budget
-from gpupca.io.matrices import CHUNK_CELLS, Chunks, Matrix, Transposed, chunks_of, settle
-from gpupca.io.table import LABEL_ROWS, ArrayTable, Labels, ReadOptions
-from gpupca.sources.base import Source
+from gpupca.io.matrices import CHUNK_CELLS, Chunks, Matrix, Transposed, chunks_of, materialise
+from gpupca.io.table import ArrayTable, Labels, ReadOptions, Table
+from gpupca.sources.base import ROWS, Source
+from gpupca.sources.csr import SparseSource
 from gpupca.sources.dense import ArraySource
 from gpupca.sources.shards import Shards, stack
+from gpupca.sources.spill import Spool
 
 Columns = str | int | Iterable[str | int]
+
+HELD_BYTES = 2**21  # in memory, of all the shards that are loaded whole
+_SPARSE_BYTES = 2**26  # Up to this size, a sparse matrix on disk is worth loading for an iteration's many passes.
+_SUMMARY_LINES = 16
 
 
 class Scan:
@@ -70,7 +76,7 @@ class Scan:
     def label_chunks(self) -> Iterator[Labels]:
         """The labels, some rows at a time. One that a shard lacks is empty there."""
         for part in self.parts if self.label_names else ():
-            for chunk in part.label_chunks() if part.labels else _blanks(part.table.count()):
+            for chunk in part.label_chunks() if part.labels else map(_blank_labels, part.table.label_chunk_lengths()):
                 blank = np.full(len(next(iter(chunk.values()))), "", object)
                 yield {name: chunk.get(name, blank) for name in self.label_names}
 
@@ -80,7 +86,7 @@ class Scan:
             self._check_alike()
         names = self.feature_names if features is None else list(features)
         matrices = [part.matrix(names) for part in self.parts]
-        if self._counted and 0 < math.prod(self.shape) <= CHUNK_CELLS:  # So few are best held, for any solver.
+        if self._counted and 0 < math.prod(self.shape) <= CHUNK_CELLS:  # In memory, they suit any solver.
             filled = (matrix for matrix, part in zip(matrices, self.parts, strict=True) if part.table.rows)
             matrices = [m if isinstance(m, Source) else ArraySource(stack(list(m))) for m in filled]
         sources = [matrix for matrix in matrices if isinstance(matrix, Source)]
@@ -116,7 +122,21 @@ class Scan:
                 )
 
     def suit_budget(self, memory: float) -> None:
-        suit_budget([part.table for part in self.parts], memory)
+        """Warn of what cannot be read within it, and load sparse matrices that take little of it."""
+        tables = [part.table for part in self.parts]
+        largest = max(tables, key=lambda table: table.chunk_bytes)
+        if largest.chunk_bytes > memory:
+            warnings.warn(
+                f"{largest.path} can be read only {largest.chunk_bytes / 1e6:,.1f} MB at a time, which is more than "
+                f"the {memory / 1e6:,.1f} MB allowed. To stay within that, save it as HDF5 or Zarr in smaller chunks.",
+                stacklevel=2,
+            )
+        sources = {t: t.values for t in tables if isinstance(t, ArrayTable) and isinstance(t.values, Source)}
+        sparse = {table: source for table, source in sources.items() if source.on_disk and source.nonzeros is not None}
+        if sum(source.storage.bytes for source in sparse.values()) <= min(_SPARSE_BYTES, memory / 16):
+            for table, source in sparse.items():
+                with table.stamp.checking():
+                    table.values = SparseSource(source.block(ROWS, slice(0, table.count())))
 
     def check_unchanged(self) -> None:
         for part in self.parts:
@@ -138,7 +158,8 @@ class Scan:
 
     def summary(self) -> str:
         """What is read, in a few lines. It takes no pass over a large file, whose rows it leaves uncounted."""
-        first, others = self.parts[0], len(self.parts) - 1
+        first = self.parts[0]
+        others = len(self.parts) - 1
         rows = f"{self.shape[0]:,} rows x" if self._counted else "rows not yet counted,"
         files = f"{first.table.path}" + f" and {others:,} more file{'s' * (others > 1)}" * bool(others)
         names = self.feature_names
@@ -151,7 +172,9 @@ class Scan:
         ]
         for part in self.parts[1:]:
             lines += [f"{part.table.path}: {note}" for note in part.table.notes if note not in first.table.notes][:2]
-        return "\n  ".join(lines if len(lines) <= 16 else [*lines[:15], f"and {len(lines) - 15:,} more notes"])
+        if len(lines) > _SUMMARY_LINES:
+            lines[_SUMMARY_LINES - 1 :] = [f"and {len(lines) - _SUMMARY_LINES + 1:,} more notes"]
+        return "\n  ".join(lines)
 
     def __repr__(self) -> str:
         return self.summary()
@@ -186,37 +209,26 @@ def scan(
     """
     if not isinstance(header, bool | None):
         raise ValueError(f"header must be True, False or None, not {header!r}. To leave out lines, use skip=.")
-    chosen = None if columns is None else _several(columns)
-    lines = _several(skip)
+    lines = _as_list(skip)
     if any(isinstance(line, bool | str) for line in lines):
         raise ValueError("skip takes the numbers of lines, counted from 1, and not a mask or text.")
-    request = ReadOptions(
-        key,
-        chosen,
-        _several(drop),
-        _several(labels),
-        transpose,
-        header,
-        delimiter,
-        decimal,
-        encoding,
-        frozenset(lines),
-        keep_totals,
-    )
-    search, parts = Search(path_or_paths), []
-    shelf = Shelf()
+    selection = (None if columns is None else _as_list(columns), _as_list(drop), _as_list(labels))
+    options = ReadOptions(key, *selection, header, delimiter, decimal, encoding, frozenset(lines), keep_totals)
+    search = Search(path_or_paths)
+    parts = []
+    shards = _LoadedShards()
     for path in search.files:
-        part = select(registry.read(path, request), request)
-        parts.append(_turned(part) if transpose else part)
+        part = select(registry.read(path, options), options)
+        parts.append(_transposed(part) if transpose else part)
         if len(search.files) > 1:
-            shelf.take(parts[-1].table)
+            shards.add(parts[-1].table)
     found = Scan(parts, search.notes())
     for note in found.passed_over:
         warn_left_out(note)
     return found
 
 
-def _several(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     """As a list of Python's own values, so that any library's True is a bool."""
     given = _native(given)
     if given is None:
@@ -228,24 +240,34 @@ def _native(value: Any) -> Any:
     return next((getattr(value, name)() for name in ("tolist", "to_pylist") if hasattr(value, name)), value)
 
 
-def _blanks(rows: int) -> Iterator[Labels]:
-    for at in range(0, rows, LABEL_ROWS):
-        yield {"": np.full(min(LABEL_ROWS, rows - at), "", object)}
+def _blank_labels(n_rows: int) -> Labels:
+    return {"": np.full(n_rows, "", object)}
 
 
-def _turned(part: Selection) -> Selection:
+class _LoadedShards:
+    """Shards that their library loads whole go to one temporary file, so that one is in memory at a time."""
+
+    n_bytes = 0
+    spool: Spool | None = None
+
+    def add(self, table: Table) -> None:
+        if isinstance(table, ArrayTable) and isinstance(source := table.values, Source) and not source.on_disk:
+            self.n_bytes += source.storage.bytes
+            if self.n_bytes > HELD_BYTES:
+                self.spool = self.spool or Spool()
+                table.values = self.spool.keep(source.block(ROWS, slice(0, table.count())))
+
+
+def _transposed(part: Selection) -> Selection:
     """The transpose: the first label names the features, and the column names become the label."""
-    table, names = part.table, part.names
+    table = part.table
     values = part.matrix()
     if not isinstance(values, Source):
-        values = settle(values, (table.count(), part.width))
-    row_names = None
-    if part.labels:
-        row_names = [name for chunk in part.label_chunks(1) for column in chunk.values() for name in column]
-    beside = {"sample": np.array(names, object).__getitem__} if names else {}
-    turned = ArrayTable(
-        table.path, f"{table.kind}, transposed", Transposed(values), values.shape[::-1], row_names, beside
-    )
-    turned.notes, turned.left_out = table.notes, table.left_out
-    turned.stamp, turned.chunk_bytes = table.stamp, table.chunk_bytes
-    return select(turned, ReadOptions())
+        values = materialise(values, (table.count(), part.width))
+    names = [name for chunk in part.label_chunks(1) for column in chunk.values() for name in column]
+    beside = {"sample": np.array(part.names, object).__getitem__} if part.names else {}
+    kind = f"{table.kind}, transposed"
+    result = ArrayTable(table.path, kind, Transposed(values), values.shape[::-1], names or None, beside)
+    for shared in "notes", "left_out", "stamp", "chunk_bytes":
+        setattr(result, shared, getattr(table, shared))
+    return select(result, ReadOptions())

@@ -8,19 +8,20 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from gpupca._types import HostArray
+from gpupca._types import Array, HostArray
 from gpupca.io.errors import ReadError, Shape, dimensions
-from gpupca.io.matrices import LITTLE, Matrix, Positions, chunks_of, pick, stored_bytes
-from gpupca.io.stamps import Stamp
+from gpupca.io.matrices import SMALL_BUFFER, Matrix, Positions, Stamp, chunks_of, pick
 from gpupca.sources.base import Source
 from gpupca.sources.csr import dense
 
 Labels: TypeAlias = dict[str, HostArray]  # for some consecutive rows, by the label's name
-Span: TypeAlias = Callable[[slice], HostArray]  # reads those rows of one label
+LabelReader: TypeAlias = Callable[[slice], HostArray]  # reads those rows of one label
+Beside: TypeAlias = Mapping[str, LabelReader]  # the labels that are stored apart from the matrix
+Names: TypeAlias = Iterable[object] | None
 
 ROW_NAMES = "row"  # the name of a first column that has none
 IDENTIFIERS = {"id", "index", "row", "unnamed: 0"}  # columns so named are labels even when they hold numbers
@@ -32,13 +33,12 @@ LONGEST_LABEL = 2**20  # characters, in a binary file
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The keywords of `scan`."""
+    """The keywords of `scan` that a reader needs."""
 
     key: str | None = None
     columns: Sequence[str | int] | None = None
     drop: Sequence[str | int] = ()
     labels: Sequence[str | int] = ()
-    transpose: bool = False
     header: bool | None = None
     delimiter: str | None = None
     decimal: str | None = None
@@ -65,7 +65,7 @@ class Table(ABC):
 
     @abstractmethod
     def matrix(self, positions: Positions | None) -> Matrix:
-        """Those columns, in that order, with NaN for gaps. None means all: there may be too many to list."""
+        """Those columns, in that order, with NaN for missing values. None means all: there may be too many to list."""
 
     @abstractmethod
     def labels(self, positions: Sequence[int]) -> Iterator[Labels]:
@@ -75,7 +75,10 @@ class Table(ABC):
         assert self.rows is not None
         return self.rows
 
-    def spelled_out(self, positions: Positions | None) -> Positions:
+    def label_chunk_lengths(self) -> Iterator[int]:
+        return (min(LABEL_ROWS, self.count() - at) for at in range(0, self.count(), LABEL_ROWS))
+
+    def or_all(self, positions: Positions | None) -> Positions:
         return np.arange(self.width) if positions is None else positions
 
     def name(self, position: int) -> str:
@@ -91,19 +94,16 @@ class ArrayTable(Table):
     """A matrix of numbers, perhaps with names and labels that are stored beside it."""
 
     def __init__(
-        self,
-        path: Path,
-        kind: str,
-        values: Matrix,
-        shape: Shape,
-        names: Iterable[object] | None = None,
-        beside: Mapping[str, Span] | None = None,
+        self, path: Path, kind: str, values: Matrix, shape: Shape, names: Names = None, beside: Beside | None = None
     ) -> None:
-        self.path, self.kind, self.values = path, kind, values
-        self.rows, self.width = shape[0], math.prod(shape[1:])
-        self.names = None if names is None else [tidy(name) for name in names]
+        self.path = path
+        self.kind = kind
+        self.values = values
+        self.rows = shape[0]
+        self.width = math.prod(shape[1:])
+        self.names = None if names is None else [clean_name(name) for name in names]
         if isinstance(values, Source) and not values.on_disk:
-            self.chunk_bytes = stored_bytes(values)
+            self.chunk_bytes = values.storage.bytes
         self.beside = beside or {}
         self.extras = list(self.beside)
         if len(shape) > 2:
@@ -116,9 +116,9 @@ class ArrayTable(Table):
     def labels(self, positions: Sequence[int]) -> Iterator[Labels]:
         names = dict(zip(positions, self.label_names(positions), strict=True))
         inner = [position for position in positions if position < self.width]
-        n, at = self.count(), 0
-        empty = (np.empty((min(LABEL_ROWS, n - start), 0)) for start in range(0, n, LABEL_ROWS))
-        for block in chunks_of(self.matrix(np.array(inner)), LITTLE) if inner else empty:
+        at = 0
+        empty = (np.empty((n_rows, 0)) for n_rows in self.label_chunk_lengths())
+        for block in chunks_of(self.matrix(np.array(inner)), SMALL_BUFFER) if inner else empty:
             columns = dict(zip(inner, dense(block).T, strict=True))
             span = slice(at, at := at + block.shape[0])
             yield {
@@ -127,7 +127,7 @@ class ArrayTable(Table):
             }
 
 
-def tidy(name: object) -> str:
+def clean_name(name: object) -> str:
     """A name as it is compared: no padding, and one spelling of each accent."""
     return unicodedata.normalize("NFC", name.decode() if isinstance(name, bytes) else str(name)).strip()
 
@@ -138,7 +138,7 @@ def is_identifier(name: str) -> bool:
     return folded in IDENTIFIERS or folded in _DATES or (folded.endswith("id") and bool(_ID_SUFFIX.search(name)))
 
 
-def decoded(values: Any) -> HostArray:
+def decoded(values: Array) -> HostArray:
     """Numbers as they are, and any kind of text as Python strings."""
     values = np.asarray(values)
     if values.dtype.kind in "biuf":
@@ -148,7 +148,8 @@ def decoded(values: Any) -> HostArray:
 
 def distinct(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     """The names, with underscores added to any that repeats or is taken."""
-    seen, result = set(taken), []
+    seen = set(taken)
+    result = []
     for name in names:
         while name in seen:
             name += "_"
@@ -157,22 +158,22 @@ def distinct(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     return result
 
 
-def in_pieces(where: object, vector: Any) -> Span:
+def label_reader(where: object, vector: Array) -> LabelReader:
     """Text of a fixed width is padded to its longest entry, so few entries are read at a time."""
     if (size := vector.dtype.itemsize // (4 if vector.dtype.kind == "U" else 1)) > LONGEST_LABEL:
         raise ReadError(
             f"{where} has labels of {size:,} characters, and the limit is {LONGEST_LABEL:,}. "
             "Save the file without them."
         )
-    return partial(_read_pieces, vector, max(LITTLE // max(vector.dtype.itemsize, 1), 1))
+    return partial(_read_pieces, vector, max(SMALL_BUFFER // max(vector.dtype.itemsize, 1), 1))
 
 
-def _read_pieces(vector: Any, step: int, span: slice) -> HostArray:
+def _read_pieces(vector: Array, step: int, span: slice) -> HostArray:
     start, stop, _ = span.indices(vector.shape[0])
     return np.concatenate([decoded(vector[at : min(at + step, stop)]) for at in range(start, stop, step) or [start]])
 
 
-def companions(path: Path, vectors: Mapping[str, Any], shape: Shape) -> tuple[Any, dict[str, Span]]:
+def names_and_labels(path: Path, vectors: Mapping[str, Array], shape: Shape) -> tuple[Names, Beside]:
     """Among the 1-D arrays next to a matrix: its feature names, and the labels, which are as long as it is."""
     titles = [
         name
@@ -180,8 +181,8 @@ def companions(path: Path, vectors: Mapping[str, Any], shape: Shape) -> tuple[An
         if name in vectors and vectors[name].shape == (math.prod(shape[1:]),) and vectors[name].dtype.kind in "SUOT"
     ]
     labels = {
-        name: in_pieces(f"{name} in {path}", vector)
+        name: label_reader(f"{name} in {path}", vector)
         for name, vector in vectors.items()
         if vector.shape == shape[:1] and name not in titles
     }
-    return in_pieces(f"{titles[0]} in {path}", vectors[titles[0]])(slice(None)) if titles else None, labels
+    return label_reader(f"{titles[0]} in {path}", vectors[titles[0]])(slice(None)) if titles else None, labels

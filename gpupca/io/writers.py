@@ -3,11 +3,10 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from gpupca._types import Array
+from gpupca._types import HostArray
 from gpupca.files import PathLike, atomic
 from gpupca.io.csv.cells import NUMBER
 from gpupca.io.matrices import CHUNK_CELLS
@@ -15,7 +14,7 @@ from gpupca.io.registry import COMPRESSORS, extension, opened
 from gpupca.io.table import Labels, distinct
 from gpupca.sources.npy import npy_sink
 
-Pieces = Iterator[tuple[Labels, Array]]
+Pieces = Iterator[tuple[Labels, HostArray]]
 _UNEQUAL = "The labels and the numbers have different numbers of rows. Did the input change while it was read?"
 
 
@@ -28,14 +27,15 @@ def output_format(path: PathLike) -> str:
     return kind
 
 
-def write(path: PathLike, names: Sequence[str], pieces: Iterable[Array], labels: Iterable[Labels] = ()) -> int:
+def write(path: PathLike, names: Sequence[str], pieces: Iterable[HostArray], labels: Iterable[Labels] = ()) -> int:
     """Write consecutive pieces of rows, and return how many rows. The file appears only when it is whole.
 
     `names` head the columns, and `labels` come before them, in chunks of any length. A .npy has room for neither.
     """
-    kind, rows = output_format(path), 0
+    kind = output_format(path)
+    rows = 0
 
-    def counted() -> Iterator[Array]:
+    def counted() -> Iterator[HostArray]:
         nonlocal rows
         for piece in pieces:
             for part in np.array_split(piece, piece.size // CHUNK_CELLS + 1):
@@ -53,15 +53,15 @@ def write(path: PathLike, names: Sequence[str], pieces: Iterable[Array], labels:
     return rows
 
 
-def _write_npy(path: PathLike, pieces: Iterator[Array]) -> None:
+def _write_npy(path: PathLike, pieces: Iterator[HostArray]) -> None:
     first = next(pieces)
     with npy_sink(path, first.shape[1], first.dtype) as sink:
         for piece in itertools.chain([first], pieces):
             sink[slice(sink.rows, sink.rows + len(piece))] = piece
 
 
-def _labelled(pieces: Iterator[Array], labels: Iterator[Labels]) -> Pieces:
-    """Blocking the numbers and the labels at the same rows."""
+def _labelled(pieces: Iterator[HostArray], labels: Iterator[Labels]) -> Pieces:
+    """Cut the numbers and the labels at the same rows."""
     labels = filter(_length, labels)
     chunk = next(labels, None)
     if chunk is None:
@@ -73,7 +73,8 @@ def _labelled(pieces: Iterator[Array], labels: Iterator[Labels]) -> Pieces:
                 raise ValueError(_UNEQUAL)
             rows = min(len(piece), _length(chunk))
             yield {name: column[:rows] for name, column in chunk.items()}, piece[:rows]
-            piece, chunk = piece[rows:], {name: column[rows:] for name, column in chunk.items()}
+            piece = piece[rows:]
+            chunk = {name: column[rows:] for name, column in chunk.items()}
             chunk = chunk if _length(chunk) else next(labels, None)
     if chunk is not None:
         raise ValueError(_UNEQUAL)
@@ -108,7 +109,7 @@ def _write_parquet(draft: Path, names: Sequence[str], pieces: Pieces) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    def table(labels: Labels, values: Array) -> Any:
+    def table(labels: Labels, values: HostArray) -> pa.Table:
         # Empty labels are nulls, which fit a column of any type.
         tags = [pa.array(c, pa.string(), mask=c == "") if c.dtype == object else pa.array(c) for c in labels.values()]
         return pa.table([*tags, *np.ascontiguousarray(values.T)], names=distinct([*distinct(labels, names), *names]))

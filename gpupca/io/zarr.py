@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from gpupca.errors import require
-from gpupca.io import hierarchy
-from gpupca.io.stamps import changed, identity
+from gpupca.io import hdf5
+from gpupca.io.matrices import changed, identity
 from gpupca.io.table import ReadOptions, Table
 
 zarr = require("zarr", "io")
@@ -33,6 +33,6 @@ class CheckedStore(zarr.storage.WrapperStore):  # type: ignore[name-defined]
         return await self._store.getsize(key)  # The inherited way reads the chunk.
 
 
-def read(path: Path, request: ReadOptions) -> Table:
+def read(path: Path, options: ReadOptions) -> Table:
     store = CheckedStore(zarr.storage.LocalStore(path, read_only=True))
-    return hierarchy.table(path, KIND, zarr.open(store, mode="r"), request.key)
+    return hdf5.table(path, KIND, zarr.open(store, mode="r"), options.key)

@@ -80,7 +80,7 @@ def test_labelled_scores_and_back(run, frame, kind):
 
 
 @pytest.mark.usefixtures("size")
-def test_gaps(run, frame):
+def test_missing_values(run, frame):
     frame.loc["s6", "c"] = np.nan
     frame.to_csv("data.csv")
     refusal = run("fit data.csv", fails=True).stderr

@@ -33,7 +33,7 @@ def table(name, n, d, seed=0):
     return X
 
 
-def test_rows_with_gaps_are_counted_apart(run):
+def test_rows_with_missing_values_are_counted_apart(run):
     X = table("train.npy", 200, 5)[:10]
     X[:4, 1], X[9] = np.nan, 50
     np.save("new.npy", X)

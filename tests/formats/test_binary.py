@@ -14,8 +14,7 @@ import scipy.sparse
 import zarr
 from numpy.testing import assert_array_equal
 
-from gpupca.io import holding, parquet, scan, scanning
-from gpupca.io import matrices as views
+from gpupca.io import matrices, parquet, scan, scanning
 from gpupca.sources import csr
 from gpupca.sources.base import Source
 from gpupca.sources.csr import dense
@@ -29,9 +28,9 @@ GENES, CELLS = [f"g{j}" for j in range(12)], [f"c{i}" for i in range(30)]
 @pytest.fixture(params=["small", "as if large"])
 def folder(request, tmp_path, monkeypatch):
     if request.param != "small":
-        monkeypatch.setattr(holding, "HELD_BYTES", 0)
+        monkeypatch.setattr(scanning, "HELD_BYTES", 0)
         monkeypatch.setattr(csr, "RUN", 20)
-        for module in (parquet, scanning, views):
+        for module in (parquet, scanning, matrices):
             monkeypatch.setattr(module, "CHUNK_CELLS", 50)
         monkeypatch.setattr(parquet, "OPEN_BYTES", 1000)
     return tmp_path
@@ -204,7 +203,7 @@ def test_complex_numbers_are_refused(tmp_path):
             read(path)
 
 
-def test_parquet_gaps_and_labels(tmp_path):
+def test_parquet_missing_values_and_labels(tmp_path):
     table = {"id": [7, 8, 9], "a": [1, None, 2**40 + 1], "ok": [True, False, True], "v": [[1, 2], None, [3, None]]}
     pq.write_table(pa.table(table), path := tmp_path / "a.parquet")
     assert_array_equal(read(path), [[1, 2], [np.nan, np.nan], [3, np.nan]])
@@ -213,7 +212,7 @@ def test_parquet_gaps_and_labels(tmp_path):
 
 
 def test_a_large_transpose_has_no_named_file_to_leave_behind(tmp_path, monkeypatch):
-    monkeypatch.setattr(views, "CHUNK_CELLS", 50)
+    monkeypatch.setattr(matrices, "CHUNK_CELLS", 50)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     np.savetxt(tmp_path / "a.txt", X)
     found = scan(tmp_path / "a.txt", transpose=True)

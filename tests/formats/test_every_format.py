@@ -7,8 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpupca import PCA, BadValue
-from gpupca.io import holding, scan, scanning
-from gpupca.io import matrices as views
+from gpupca.io import matrices, scan, scanning
 from gpupca.sources.csr import dense
 from gpupca.transform import after_fit
 from tests.formats.reading import labels, read
@@ -23,9 +22,9 @@ TIMES = TICKS + np.array([1_700_000_000_000_000_001, 0, 0])
 @pytest.fixture(params=FORMATS)
 def saved(request, tmp_path, monkeypatch):
     """It saves a matrix, which is then read as a large one is."""
-    for module in scanning, views:
+    for module in scanning, matrices:
         monkeypatch.setattr(module, "CHUNK_CELLS", 4_096)
-    monkeypatch.setattr(holding, "HELD_BYTES", 0)
+    monkeypatch.setattr(scanning, "HELD_BYTES", 0)
     return lambda X, prefix="": save(tmp_path, request.param, X, prefix)
 
 
@@ -38,7 +37,7 @@ def test_hard_matrices_keep_the_promise(saved, matrix):
     assert_promise(PCA(device="cpu").fit(saved(matrix)), matrix)
 
 
-def test_scores_line_up_with_rows_that_have_gaps(saved):
+def test_scores_line_up_with_rows_that_have_missing_values(saved):
     gappy = X.copy()
     gappy[5, 1] = gappy[2_050] = np.nan
     filled = np.where(np.isnan(gappy), np.nanmean(gappy, axis=0), gappy)
@@ -100,7 +99,7 @@ def test_a_file_that_changes_is_not_mixed_with_the_old_one(saved, how):
     for file in [path, *path.rglob("*")]:
         os.utime(file, (0, 0))  # A clock may not tick between two writes.
     found = scan(path)
-    chunks = views.chunks_of(found.matrix())
+    chunks = matrices.chunks_of(found.matrix())
     pieces = [next(chunks)]
     if how == "rewritten":
         saved(X[::-1] + 5)

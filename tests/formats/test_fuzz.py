@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpupca.io import matrices as views
-from gpupca.io import scan
+from gpupca.io import matrices, scan
 from gpupca.io.csv import reader
 from gpupca.io.errors import ReadError
 from tests.formats.reading import labels, values
@@ -62,7 +61,7 @@ def check_table(path, seed):
     outcome(path, options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reader, "HEAD_LINES", 8)
-        patch.setattr(views, "CHUNK_CELLS", 40)
+        patch.setattr(matrices, "CHUNK_CELLS", 40)
         with_arrow = outcome(path, options)
         patch.setattr(reader, "ARROW_WIDTH", 0)
         with_numpy = outcome(path, options)

@@ -46,7 +46,7 @@ def test_integers_alone_are_exact(saved, sign, offset, kind):
         {"t": list(map(decimal.Decimal, TIMES)), "x": HALVES},
     ],
 )
-def test_beside_gaps_or_fractions_they_are_refused(saved, columns):
+def test_beside_missing_values_or_fractions_they_are_refused(saved, columns):
     with pytest.raises(ValueError, match=rf"t\.\w+.* integers such as {TIMES[0]}, which float64 would round"):
         read(saved(**columns))
     assert read(saved(**columns), drop="t").shape == (40, 1)
@@ -58,7 +58,7 @@ def test_rounding_that_does_no_harm_is_allowed(saved, large):
 
 
 @pytest.mark.parametrize("gap", [None, [None, 1]])
-def test_a_list_column_with_gaps(tmp_path, gap):
+def test_a_list_column_with_missing_values(tmp_path, gap):
     pq.write_table(pa.table({"v": [*([time, 1] for time in TIMES), gap]}), tmp_path / "t.parquet")
     with pytest.raises(ValueError, match="float64 would round"):
         read(tmp_path / "t.parquet")

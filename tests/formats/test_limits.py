@@ -10,9 +10,7 @@ import zarr
 from numpy.testing import assert_allclose
 
 from gpupca import PCA
-from gpupca.io import errors as refusals
-from gpupca.io import matrices as views
-from gpupca.io import mtx, scan
+from gpupca.io import errors, matrices, mtx, scan
 from gpupca.io.csv import lines, reader
 from tests.formats.reading import labels, read
 from tests.formats.saving import FORMATS, IN_BLOCKS, h5ad, hdf5, save
@@ -101,10 +99,10 @@ def test_a_small_sparse_file_is_loaded_if_there_is_room(tmp_path):
     [(b"", b"0", "a line of over 1,048,576"), (b"#", b"0", "a line of over"), (b'"', b"word\n", "quote")],
 )
 def test_text_that_never_ends(tmp_path, monkeypatch, above, start, endless, message):
-    monkeypatch.setattr(refusals, "LONGEST_LINE", 2**20)
+    monkeypatch.setattr(errors, "LONGEST_LINE", 2**20)
     monkeypatch.setattr(lines, "LONGEST_CELL", 2**16)
     monkeypatch.setattr(reader, "HEAD_CHARS", 2**15)
-    monkeypatch.setattr(views, "CHUNK_CELLS", 2**15)
+    monkeypatch.setattr(matrices, "CHUNK_CELLS", 2**15)
     table = gzip.compress(b"a,b\n1,2\n3,5\n" + b"4,1\n" * above + start)
     (tmp_path / "t.csv.gz").write_bytes(table + gzip.compress(endless * 2**20) * 100)
     assert peak_of_refusal(tmp_path / "t.csv.gz", message) < 20e6

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpupca.io import matrices as views
-from gpupca.io import scan
+from gpupca.io import matrices, scan
 from gpupca.io.csv import reader
 from gpupca.io.errors import LeftOutWarning
 from tests.formats.reading import labels, read, values
@@ -23,7 +22,7 @@ BARE = "".join(line.partition(",")[2] + "\n" for line in LINES[1:])
 def save(request, tmp_path, monkeypatch):
     if request.param != "in one piece":
         monkeypatch.setattr(reader, "HEAD_LINES", 20)
-        monkeypatch.setattr(views, "CHUNK_CELLS", 40)
+        monkeypatch.setattr(matrices, "CHUNK_CELLS", 40)
     if "NumPy" in request.param:
         monkeypatch.setattr(reader, "ARROW_WIDTH", 0)
 
@@ -113,7 +112,7 @@ def test_labels_stay_as_written(save, label):
 
 
 @pytest.mark.parametrize("gap", ["", "NA", "NaN", "#N/A", "null", "?"])
-def test_gaps(save, gap):
+def test_missing_values(save, gap):
     matrix = read(save(inserted(31, f"x,{gap},2,{gap}", f"y,{gap},{gap},{gap}")))
     assert_array_equal(matrix, np.insert(X, 30, [[np.nan, 2, np.nan], [np.nan] * 3], axis=0))
 
@@ -289,7 +288,7 @@ def test_numbers_are_read_to_the_last_bit(save, unit, delimiter):
 @pytest.mark.parametrize("at", [0, 5, 30, 40])
 @pytest.mark.parametrize("row", ["#N/A,#N/A,#N/A", "#N/A,,", "NA,NA,NA"])
 @pytest.mark.parametrize("header", [[], ["a,b,c"]])
-def test_a_row_of_gaps_keeps_its_place(save, at, row, header):
+def test_a_row_of_missing_values_keeps_its_place(save, at, row, header):
     lines = BARE.splitlines()
     found = scan(save("\n".join([*header, *lines[:at], row, *lines[at:]])))
     assert_array_equal(values(found), np.insert(X, at, np.nan, axis=0))

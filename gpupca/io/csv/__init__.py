@@ -8,5 +8,5 @@ from gpupca.io.table import ReadOptions, Table
 __all__ = ["KIND", "read"]
 
 
-def read(path: Path, request: ReadOptions) -> Table:
-    return TextTable(path, request)
+def read(path: Path, options: ReadOptions) -> Table:
+    return TextTable(path, options)

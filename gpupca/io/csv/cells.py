@@ -20,7 +20,7 @@ csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))  # The module ha
 
 SPACES = " "  # as a delimiter: any run of spaces and tabs
 DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", SPACES: "spaces"}
-GAPS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "?", "."])
+MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "?", "."])
 NUMBER = re.compile(r"[-+\u2212]?(\d+([.,]\d+)?|[.,]\d+|\d+\.)([eE][-+]?\d+)?")
 _MARKS = (".", ","), (",", ".")  # of decimals and of thousands
 # Numbers with separators of thousands, by their decimal mark.
@@ -31,6 +31,10 @@ GROUPED = {
 SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|NUM!|REF!|NAME\?|NULL!)")
 NUMBER_SIGN = re.compile(r"# ?(\d|of )")  # as in the labels "# 5" and "# of visits"
 QUOTED = re.compile(r'"(?<![^\n\t;|, ]")[^"]*+(?:""[^"]*+)*+"')
+_LONG = 200  # characters in a quoted cell
+_SAMPLE_LINES = 200  # that the delimiter is judged from
+_END = 2_500  # characters from each end of those
+_SAMPLE_CELLS = 500  # of each row, that the decimal mark is judged from
 
 
 class Row(NamedTuple):
@@ -90,7 +94,7 @@ class Dialect:
     def _swallows_rows(self, cells: Sequence[str]) -> bool:
         """Whether a cell of several lines is rather some rows between two stray quotes, such as ditto marks."""
         inner = [re.split(f"[\n{re.escape(self.delimiter)}]", cell) for cell in cells if "\n" in cell]
-        return any(len(parts) > len(cells) and 3 * sum(map(_is_figure, parts)) >= len(parts) for parts in inner)
+        return any(len(parts) > len(cells) and 3 * sum(map(_is_number, parts)) >= len(parts) for parts in inner)
 
     def _reader(self, lines: Iterator[str]) -> Any:
         if self.delimiter == SPACES:
@@ -104,10 +108,10 @@ class Dialect:
         rest = self.split(line)[1:]
         if NUMBER_SIGN.match(line) and len(rest) + 1 == self.labelled:
             return False
-        return line[1:2] in " \t#" or not (_figures(rest) or GAPS.intersection(filter(None, rest)))
+        return line[1:2] in " \t#" or not (_numeric_chars(rest) or MISSING.intersection(filter(None, rest)))
 
     def numbers(self, cells: Sequence[str]) -> tuple[HostArray, list[int]]:
-        """The cells' values, with NaN for gaps and words, and which of the cells are words."""
+        """The cells' values, with NaN for missing values and words, and which of the cells are words."""
         # Python would read the label 1_2 as twelve.
         if self.decimal == "." and "_" not in "".join(cells):
             with contextlib.suppress(ValueError):
@@ -116,7 +120,7 @@ class Dialect:
         return np.array(values, np.float64), [i for i, value in enumerate(values) if value is None]
 
     def _number(self, cell: str) -> float | None:
-        if cell in GAPS:
+        if cell in MISSING:
             return math.nan
         if cell[0].isalpha() and cell[0] not in "iInN":  # a word, known without the cost of an exception
             return None
@@ -143,13 +147,13 @@ def may_end_in_quotes(text: str, delimiter: str) -> bool:
 
 
 def find_delimiter(path: Path, lines: Sequence[str]) -> str:
-    """The one that sets free the most digits. Of equals, the first in DELIMITERS."""
+    """The one that puts the most characters in cells that are numbers. A tie goes to the first in DELIMITERS."""
     # Quoted text that is long, or of several lines, would hide the numbers beside it.
-    text = QUOTED.sub(lambda cell: "x" if len(cell[0]) > 200 or "\n" in cell[0] else cell[0], "\n".join(lines))
+    text = QUOTED.sub(lambda cell: "x" if len(cell[0]) > _LONG or "\n" in cell[0] else cell[0], "\n".join(lines))
     lines = [line for line in text.split("\n") if line.strip() and (line[:2] != "# " or NUMBER_SIGN.match(line))]
-    lines = [line if len(line) < 5_000 else line[:2_500] + line[-2_500:] for line in lines[-200:]]
+    lines = [line if len(line) < 2 * _END else line[:_END] + line[-_END:] for line in lines[-_SAMPLE_LINES:]]
     cells = {d: [Dialect(path, d).split(line) for line in lines] for d in DELIMITERS}
-    scores = {d: sum(_figures(row) for row in rows if len(row) > 1) for d, rows in cells.items()}
+    scores = {d: sum(_numeric_chars(row) for row in rows if len(row) > 1) for d, rows in cells.items()}
     # Spaces also occur inside labels, so they are the last resort, or else they part numbers such as 1,5 2,5.
     best = max((d for d in DELIMITERS if d != SPACES), key=scores.__getitem__)
     with_commas = [cell for row in cells[SPACES] for cell in row if "," in cell]
@@ -162,7 +166,7 @@ def with_labels(dialect: Dialect, lines: Sequence[str]) -> Dialect:
     if dialect.delimiter == SPACES or not any(map(NUMBER_SIGN.match, lines)):
         return dialect
     rows = [cells for line in lines if not line.startswith("#") and len(cells := dialect.split(line)) > 1]
-    if not rows or any(_is_figure(cells[0]) for cells in rows):
+    if not rows or any(_is_number(cells[0]) for cells in rows):
         return dialect
     return replace(dialect, labelled=Counter(map(len, rows)).most_common(1)[0][0])
 
@@ -173,8 +177,8 @@ def with_decimal(dialect: Dialect, rows: Sequence[Row]) -> Dialect:
     first: dict[str, int] = {}  # the line of each mark's first number
     columns: dict[str, set[int]] = {".": set(), ",": set(), "": set()}  # those with each mark, and with 537
     for row in rows:
-        for column, cell in enumerate(map(str.strip, row.cells[:500])):
-            if (mark := _last_mark(cell)) and _is_figure(cell):
+        for column, cell in enumerate(map(str.strip, row.cells[:_SAMPLE_CELLS])):
+            if (mark := _last_mark(cell)) and _is_number(cell):
                 marked[mark].append(cell)
                 first.setdefault(mark, row.line)
                 columns[mark].add(column)
@@ -196,11 +200,11 @@ def _last_mark(cell: str) -> str:
     return "," if cell.rfind(",") > cell.rfind(".") else "." * ("." in cell)
 
 
-def _figures(cells: Sequence[str]) -> int:
+def _numeric_chars(cells: Sequence[str]) -> int:
     """How many characters are in the cells that are numbers."""
-    return sum(len(cell.strip()) for cell in cells if _is_figure(cell))
+    return sum(len(cell.strip()) for cell in cells if _is_number(cell))
 
 
-def _is_figure(cell: str) -> bool:
+def _is_number(cell: str) -> bool:
     cell = cell.strip()
     return bool(NUMBER.fullmatch(cell) or GROUPED["."].fullmatch(cell) or GROUPED[","].fullmatch(cell))

@@ -1,8 +1,8 @@
 """The rows of a text table, a block of lines at a time.
 
-`_slowly` defines what a block means, and finds the place of any fault. Arrow, or NumPy on very wide or aligned tables,
-is several times faster on large files, so it goes first there. Its answer is taken only where the block must mean the
-same. All three round each number to the nearest float64.
+`_with_python` defines what a block means, and finds the place of any fault. Arrow, or NumPy on very wide or aligned
+tables, is several times faster on large files, so it goes first there. Its answer is taken only where the block must
+mean the same. All three round each number to the nearest float64.
 """
 
 import itertools
@@ -15,41 +15,34 @@ from typing import IO, Any
 
 import numpy as np
 
-from gpupca._types import Array
+from gpupca._types import HostArray
 from gpupca.errors import Hint, Message
+from gpupca.io.csv import cells as syntax
 from gpupca.io.csv import lines as text_lines
 from gpupca.io.csv import totals
-from gpupca.io.csv.cells import (
-    DELIMITERS,
-    GAPS,
-    GROUPED,
-    NUMBER,
-    SPACES,
-    Dialect,
-    Row,
-    find_delimiter,
-    may_end_in_quotes,
-    with_decimal,
-    with_labels,
-)
+from gpupca.io.csv.cells import GROUPED, MISSING, NUMBER, SPACES, Dialect, Row, may_end_in_quotes
 from gpupca.io.csv.layout import find_layout
-from gpupca.io.csv.lines import Block
-from gpupca.io.csv.omitted import Omitted
+from gpupca.io.csv.lines import Block, Omitted
 from gpupca.io.errors import ReadError, reading, warn_left_out
-from gpupca.io.matrices import LITTLE, Chunks, Matrix, Positions, ahead, chunk_cells
+from gpupca.io.matrices import SMALL_BUFFER, Chunks, Matrix, Positions, chunk_cells, map_ahead
 from gpupca.io.registry import opened
 from gpupca.io.table import Labels, ReadOptions, Table
 from gpupca.sources.integers import at_risk, rounding_refusal
 
 KIND = "a text table"
-HEAD_LINES, HEAD_CHARS = 2_000, 2**19  # how much the layout is judged from
+HEAD_LINES = 2_000  # that the layout is judged from
+HEAD_CHARS = 2**19
+_TAIL_LINES = 500  # that are searched for totals
+_TAIL_ROWS = 6  # that may be labelled Mean or the like
+_SUBTOTAL_COLUMNS = 200  # that are searched for subtotals
 ARROW_WIDTH = 4_096  # beyond it, Arrow's cost for each column outweighs its speed
 INTEGER = re.compile(r"\s*[-+]?\d{1,20}\s*")
 
 
 class TextTable(Table):
-    def __init__(self, path: Path, request: ReadOptions) -> None:
-        self.path, self.request = path, request
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self.path = path
+        self.options = options
         with self._open() as file:
             lines, whole = text_lines.head(file, path, HEAD_LINES, HEAD_CHARS)
         self.dialect = self._dialect(lines)
@@ -58,55 +51,58 @@ class TextTable(Table):
         comments = [
             Row(n, self.dialect.split(line.lstrip("# ")))
             for n, line in enumerate(lines, 1)
-            if line[:1] == "#" and n not in request.skip
+            if line[:1] == "#" and n not in options.skip
         ]
-        layout = find_layout(self.dialect, rows, comments, request.header, whole)
-        self.start, self.width, self.names, self.text = layout.start, layout.width, layout.names, layout.text
+        layout = find_layout(self.dialect, rows, comments, options.header, whole)
+        self.start = layout.start
+        self.width = layout.width
+        self.names = layout.names
+        self.text = layout.text
         self.notes = layout.notes
         self._above = {n: line for n, line in left_out.items() if layout.header < n < self.start}
         omitted = self._omitted()
         omitted.add({n: line for n, line in left_out.items() if n > self.start})
         self.left_out = omitted.notes()
-        delimiter = DELIMITERS.get(self.dialect.delimiter, repr(self.dialect.delimiter))
+        delimiter = syntax.DELIMITERS.get(self.dialect.delimiter, repr(self.dialect.delimiter))
         self.kind = f"text separated by {delimiter}" + ", with decimal commas" * (self.dialect.decimal == ",")
         rows = [row for row in rows if row.line >= self.start]
-        if not request.keep_totals:
-            totals.check_labels(path, rows, rows[:1] + rows[-6:] * whole, self.text)
+        if not options.keep_totals:
+            totals.check_labels(path, rows, rows[:1] + rows[-_TAIL_ROWS:] * whole, self.text)
             self._check_subtotals(rows)
         cell_chars = sum(map(len, lines)) / sum(len(row.cells) for row in rows)
         self._cell_chars = min(max(cell_chars / 2, 1.5), 4)
-        self.whole = whole
+        self._fits_head = whole
         if whole:
             self.rows = len(rows)
 
     def _check_subtotals(self, rows: Sequence[Row]) -> None:
-        columns = [column for column in range(min(self.width, 200)) if column not in self.text]
+        columns = [column for column in range(min(self.width, _SUBTOTAL_COLUMNS)) if column not in self.text]
         full = [row for row in rows if len(row.cells) >= self.width]
         values = [self.dialect.numbers([row.cells[column] for column in columns])[0] for row in full]
         totals.check_subtotals(self.path, [row.line for row in full], np.reshape(values, (len(full), len(columns))))
 
     @contextmanager
     def _open(self) -> Iterator[IO[str]]:
-        encoding = self.request.encoding or "utf-8-sig"
+        encoding = self.options.encoding or "utf-8-sig"
         with reading(self.path, KIND), opened(self.path, "rt", encoding=encoding) as file:
             try:
                 yield file
             except UnicodeError as error:
-                problem = f"{self.path} is not {self.request.encoding or 'UTF-8'} text. If it is a table, "
+                problem = f"{self.path} is not {self.options.encoding or 'UTF-8'} text. If it is a table, "
                 examples = Message(Hint("encoding", "cp1252"), " or ", Hint("encoding", "utf-16"))
                 raise ReadError(problem, "name its encoding, as in ", examples, ", or save it as UTF-8.") from error
 
     def _dialect(self, lines: list[str]) -> Dialect:
-        request = self.request
-        delimiter = {"tab": "\t", "\\t": "\t", "space": SPACES}.get(request.delimiter or "", request.delimiter)
+        options = self.options
+        delimiter = {"tab": "\t", "\\t": "\t", "space": SPACES}.get(options.delimiter or "", options.delimiter)
         if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
             raise ReadError("Give ", Hint("delimiter"), f" one character, 'tab' or 'space', not {delimiter!r}.")
-        if request.decimal not in (None, ".", ","):
-            raise ReadError("Give ", Hint("decimal"), f" a point or a comma, not {request.decimal!r}.")
-        kept = [line for n, line in enumerate(lines, 1) if n not in request.skip]
-        delimiter = delimiter or find_delimiter(self.path, kept)
-        dialect = Dialect(self.path, delimiter, request.decimal or ".", request.skip, request.decimal is not None)
-        return with_labels(dialect, kept)
+        if options.decimal not in (None, ".", ","):
+            raise ReadError("Give ", Hint("decimal"), f" a point or a comma, not {options.decimal!r}.")
+        kept = [line for n, line in enumerate(lines, 1) if n not in options.skip]
+        delimiter = delimiter or syntax.find_delimiter(self.path, kept)
+        dialect = Dialect(self.path, delimiter, options.decimal or ".", options.skip, options.decimal is not None)
+        return syntax.with_labels(dialect, kept)
 
     def _head_rows(self, lines: list[str], whole: bool, left_out: dict[int, str]) -> list[Row]:
         rows: list[Row] = []
@@ -115,8 +111,8 @@ class TextTable(Table):
         except ReadError:
             if whole:  # Otherwise the quote may close just below the head.
                 raise
-        if self.request.decimal is None:
-            self.dialect = with_decimal(self.dialect, rows)
+        if self.options.decimal is None:
+            self.dialect = syntax.with_decimal(self.dialect, rows)
         return rows
 
     def _omitted(self) -> Omitted:
@@ -142,13 +138,19 @@ class TextTable(Table):
     def _is_plain(self, block: Block) -> bool:
         """Whether to give it to a library: the file is large, and no line of the block is to be left out."""
         text = block.text
-        if self.whole or text[0] == "\ufeff" or "\0" in text or ("#" in text and (text[0] == "#" or "\n#" in text)):
+        if (
+            self._fits_head
+            or text[0] == "\ufeff"
+            or "\0" in text
+            or ("#" in text and (text[0] == "#" or "\n#" in text))
+        ):
             return False
         return not any(block.first <= line < block.first + block.length for line in self.dialect.skip)
 
     def _columns(self, block: Block, positions: Sequence[int], kind: str) -> Any:
         """Those columns as Arrow reads them, in one record batch; or None where that might differ from `_rows`."""
-        text, delimiter = block.text.removesuffix("\n") + "\n", self.dialect.delimiter
+        text = block.text.removesuffix("\n") + "\n"
+        delimiter = self.dialect.delimiter
         if self.width > ARROW_WIDTH or not self._is_plain(block) or may_end_in_quotes(text, delimiter):
             return None
         if delimiter == SPACES:
@@ -162,7 +164,8 @@ class TextTable(Table):
         from pyarrow import csv
 
         data = text.encode()
-        every, names = list(map(str, range(self.width))), list(map(str, positions))
+        every = list(map(str, range(self.width)))
+        names = list(map(str, positions))
         try:
             table = csv.read_csv(
                 pa.BufferReader(data),
@@ -171,7 +174,7 @@ class TextTable(Table):
                 csv.ConvertOptions(
                     column_types=dict.fromkeys(names, kind),
                     include_columns=names,
-                    null_values=[pad + gap for gap in GAPS for pad in ("", " ")],
+                    null_values=[pad + word for word in MISSING for pad in ("", " ")],
                     decimal_point=self.dialect.decimal,
                 ),
                 pa.system_memory_pool(),  # The default one keeps tens of megabytes for each thread.
@@ -181,7 +184,7 @@ class TextTable(Table):
         # With fewer rows than lines, one is blank or a quote has taken some in.
         return table.combine_chunks().to_batches()[0] if table.num_rows == block.length else None
 
-    def _with_arrow(self, block: Block, positions: Positions) -> Array | None:
+    def _with_arrow(self, block: Block, positions: Positions) -> HostArray | None:
         batch = self._columns(block, positions.tolist(), "float64")
         if batch is None:
             return None
@@ -190,8 +193,8 @@ class TextTable(Table):
         values = batch.to_tensor(null_to_nan=True, memory_pool=pa.system_memory_pool()).to_numpy()
         return None if np.isnan(values[np.isnan(values[:, 0])]).all(axis=1).any() else values  # an empty row?
 
-    def _with_numpy(self, block: Block, positions: Positions) -> Array | None:
-        """It knows no gaps but NaN, and no decimal commas."""
+    def _with_numpy(self, block: Block, positions: Positions) -> HostArray | None:
+        """`loadtxt` reads no missing value but NaN, and no decimal commas."""
         if self.dialect.decimal != "." or not self._is_plain(block) or block.text.isspace():
             return None
         delimiter = None if self.dialect.delimiter == SPACES else self.dialect.delimiter
@@ -203,25 +206,26 @@ class TextTable(Table):
             return None
         return values.take(positions, axis=1) if values.shape == (block.length, self.width) else None
 
-    def _slowly(self, block: Block, positions: Positions) -> Array:
-        values, count = np.empty((block.length, len(positions))), 0
+    def _with_python(self, block: Block, positions: Positions) -> HostArray:
+        values = np.empty((block.length, len(positions)))
+        count = 0
         take = itemgetter(*positions.tolist(), 0)  # With the extra cell, it gives a tuple for one column too.
         for count, row in enumerate(self._rows(block), 1):
             values[count - 1], words = self.dialect.numbers(take(row.cells)[:-1])
             if words:
-                raise self._stray(row, int(positions[words[0]]))
+                raise self._not_a_number(row, int(positions[words[0]]))
         return values[:count]
 
-    def _values(self, block: Block, positions: Positions) -> Array:
+    def _values(self, block: Block, positions: Positions) -> HostArray:
         values = self._with_arrow(block, positions)
         if values is None:
             values = self._with_numpy(block, positions)
         if values is None:
-            values = self._slowly(block, positions)
+            values = self._with_python(block, positions)
         risky = at_risk(values)
         return self._integers(block, positions, values, risky) if risky else values
 
-    def _integers(self, block: Block, positions: Positions, values: Array, risky: Sequence[int]) -> Array:
+    def _integers(self, block: Block, positions: Positions, values: HostArray, risky: Sequence[int]) -> HostArray:
         """With every digit, if all the cells are integers. If not, the floats will do unless they have lost some."""
         rows = list(self._rows(block))
         cells = [[row.cells[position] for position in positions.tolist()] for row in rows]
@@ -236,7 +240,7 @@ class TextTable(Table):
                 raise ReadError(rounding_refusal(place, int(digits)))
         return values
 
-    def _stray(self, row: Row, position: int) -> ReadError:
+    def _not_a_number(self, row: Row, position: int) -> ReadError:
         cell = row.cells[position].strip()
         column = f"column {position + 1}" + (f" ({self.names[position]})" if self.names else "")
         advice = Message()
@@ -257,50 +261,57 @@ class TextTable(Table):
 
     def matrix(self, positions: Positions | None) -> Matrix:
         # Twice as many blocks are in flight as for other files, each both as text and as numbers.
-        return Chunks(lambda spare: self._chunks(self.spelled_out(positions), chunk_cells(spare / 4)))
+        return Chunks(lambda spare: self._chunks(self.or_all(positions), chunk_cells(spare / 4)))
 
-    def _chunks(self, positions: Positions, cells: int) -> Iterator[Array]:
-        checked, omitted = not self.request.keep_totals, self._omitted()
+    def _chunks(self, positions: Positions, cells: int) -> Iterator[HostArray]:
+        checked = not self.options.keep_totals
+        omitted = self._omitted()
 
-        def parse(block: Block) -> tuple[Block, Array]:
+        def parse(block: Block) -> tuple[Block, HostArray]:
             if checked and self.text and totals.may_be_labelled(block.text):
                 totals.check_labels(self.path, list(self._rows(block)), (), self.text)
             return block, self._values(block, positions)
 
-        def filled() -> Iterator[tuple[Block, Array]]:
-            threaded = self.width <= ARROW_WIDTH and not self.whole  # Only Arrow lets other threads run.
-            for block, values in (ahead if threaded else map)(parse, self._blocks(cells)):
+        def filled() -> Iterator[tuple[Block, HostArray]]:
+            threaded = self.width <= ARROW_WIDTH and not self._fits_head  # Only Arrow lets other threads run.
+            for block, values in (map_ahead if threaded else map)(parse, self._blocks(cells)):
                 omitted.add(block.left_out)
                 if len(values):
                     yield block, values
 
-        sums, rows, top = np.zeros(len(positions)), 0, None
-        # The last block is checked before it is given out, so that totals are named ahead of any gap in them.
+        sums = np.zeros(len(positions))
+        rows = 0
+        top = None
+        # The last block is checked before it is given out, so that totals are named before any missing value in them.
         for (block, values), following in itertools.pairwise(itertools.chain(filled(), [(None, None)])):
             assert block is not None and values is not None
-            rows, top = rows + len(values), values[0].copy() if top is None else top
+            rows += len(values)
+            top = values[0].copy() if top is None else top
             with np.errstate(invalid="ignore", over="ignore"):
                 total = values.sum(axis=0, dtype=np.float64)
                 sums += np.nansum(values, axis=0) if np.isnan(total).any() else total
             if following[0] is None and checked:
                 self._check_ends(block, top, values[-1], sums, rows)
             yield values
-        self.rows, self.left_out = rows, omitted.notes()
+        self.rows = rows
+        self.left_out = omitted.notes()
         if warning := omitted.warning():
             warn_left_out(f"{self.path}: {warning}")
 
-    def _check_ends(self, block: Block, top: Array, last: Array, sums: Array, rows: int) -> None:
+    def _check_ends(self, block: Block, top: HostArray, last: HostArray, sums: HostArray, rows: int) -> None:
         lines = block.text.split("\n")
-        cut = 0 if '"' in block.text else max(len(lines) - 500, 0)  # A line may be inside quotes.
+        cut = 0 if '"' in block.text else max(len(lines) - _TAIL_LINES, 0)  # A line may be inside quotes.
         tail = list(self.dialect.rows(lines[cut:], block.first + cut)) or list(self._rows(block))
-        totals.check_labels(self.path, tail, tail[-6:], self.text)
+        totals.check_labels(self.path, tail, tail[-_TAIL_ROWS:], self.text)
         if rows > 3:
             totals.check_sum(self.path, tail[-1].line, last, sums)
             totals.check_sum(self.path, self.start, top, sums)
 
     def labels(self, positions: Sequence[int]) -> Iterator[Labels]:
-        names, rows, omitted = self.label_names(positions), 0, self._omitted()
-        for block in self._blocks(chunk_cells(LITTLE)):
+        names = self.label_names(positions)
+        omitted = self._omitted()
+        rows = 0
+        for block in self._blocks(chunk_cells(SMALL_BUFFER)):
             batch = self._columns(block, positions, "string")
             columns = [] if batch is None else [[cell.strip() for cell in column.to_pylist()] for column in batch]
             if batch is None or not all(map(any, zip(*columns, strict=True))):  # an empty row?
@@ -309,7 +320,8 @@ class TextTable(Table):
             rows += len(columns[0])
             omitted.add(block.left_out)
             yield {name: np.array(column, object) for name, column in zip(names, columns, strict=True)}
-        self.rows, self.left_out = rows, omitted.notes()
+        self.rows = rows
+        self.left_out = omitted.notes()
 
     def count(self) -> int:
         if self.rows is None:

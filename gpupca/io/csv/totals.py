@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,15 +12,14 @@ from gpupca.errors import Hint, Message
 from gpupca.io.csv.cells import Row
 from gpupca.io.errors import ReadError
 
-Floats = HostArray
-
 TOTAL = re.compile(r"(.+ )?(grand|sub)?-?totals?:?|sub-?total\b.*", re.I)  # Spreadsheets write North Total.
 # These are also categories and names, so they count only once, and only at either end of a table.
 SUMMARY = re.compile(
     r"(column[- ]?)?(sum|summe|gesamt|mean|average|avg|median|std|sd|st\w*\.? ?dev\w*\.?|variance|(min|max)(imum)?):?",
     re.I,
 )
-MOST_NAMED = 100  # lines in one message
+MAX_NAMED_LINES = 100  # in one message
+_TOLERANCE = 1e-3  # relative, as the parts of a sum may have been rounded
 
 
 def may_be_labelled(text: str) -> bool:
@@ -43,47 +41,49 @@ def check_labels(path: Path, rows: Sequence[Row], ends: Sequence[Row], text: Col
             or (line in at_end and seen[label] == 1 and SUMMARY.fullmatch(label))
         ]
         if lines:
-            raise _refusal(path, lines, f"it is labelled {labels[lines[0]][:60]!r}")
+            raise _totals_error(path, lines, f"it is labelled {labels[lines[0]][:60]!r}")
 
 
-def check_subtotals(path: Path, lines: Sequence[int], values: Floats) -> None:
+def check_subtotals(path: Path, lines: Sequence[int], values: HostArray) -> None:
     """Refuse rows that are the sum of those above them, back to the last such row."""
     found: list[int] = []
     start = 0
-    while len(found) < MOST_NAMED and (at := _first_subtotal(np.nan_to_num(values[start:]))):
+    while len(found) < MAX_NAMED_LINES and (at := _first_subtotal(np.nan_to_num(values[start:]))):
         found.append(lines[start + at])
         start += at + 1
     if found:
-        raise _refusal(path, found, "it is the sum of the rows above")
+        raise _totals_error(path, found, "it is the sum of the rows above")
 
 
-def _first_subtotal(values: Floats) -> int | None:
-    rows, above = values[1:], values[:-1]
+def _first_subtotal(values: HostArray) -> int | None:
+    rows = values[1:]
+    above = values[:-1]
     with np.errstate(invalid="ignore", over="ignore"):
         # Among so many rows, small round numbers, and sums that cancel, agree by chance.
-        telling = (0.99 * abs(rows) > np.maximum.accumulate(abs(above))) & ((abs(rows) >= 10) | (rows % 0.5 != 0))
-        hits = np.flatnonzero(_mostly(telling & _agree(above.cumsum(axis=0), rows), rows != 0))
+        is_largest = 0.99 * abs(rows) > np.maximum.accumulate(abs(above))
+        informative = is_largest & ((abs(rows) >= 10) | (rows % 0.5 != 0))
+        hits = np.flatnonzero(_mostly(informative & _agree(above.cumsum(axis=0), rows), rows != 0))
     return int(hits[0]) + 1 if len(hits) else None
 
 
-def check_sum(path: Path, line: int, row: Floats, sums: Floats) -> None:
+def check_sum(path: Path, line: int, row: HostArray, sums: HostArray) -> None:
     """Refuse a row that in most columns is the sum of the others. `sums` includes it."""
     with np.errstate(invalid="ignore", over="ignore"):
-        telling = np.isfinite(row) & ((row != 0) | (sums != 0))
-        if _mostly(telling & _agree(sums - row, row), telling):
-            raise _refusal(path, [line], "it is the sum of the other rows")
+        informative = np.isfinite(row) & ((row != 0) | (sums != 0))
+        if _mostly(informative & _agree(sums - row, row), informative):
+            raise _totals_error(path, [line], "it is the sum of the other rows")
 
 
-def _agree(sums: Floats, stated: Floats) -> Floats:
-    return abs(sums - stated) <= 1e-3 * abs(stated)  # The parts may have been rounded.
+def _agree(sums: HostArray, stated: HostArray) -> HostArray:
+    return abs(sums - stated) <= _TOLERANCE * abs(stated)
 
 
-def _mostly(agreeing: Floats, among: Floats) -> Any:
+def _mostly(agreeing: HostArray, among: HostArray) -> HostArray:
     return agreeing.sum(axis=-1) > np.maximum(among.sum(axis=-1) / 2, 1)
 
 
-def _refusal(path: Path, lines: Sequence[int], reason: str) -> ReadError:
+def _totals_error(path: Path, lines: Sequence[int], reason: str) -> ReadError:
     them = "it" if len(lines) == 1 else "it and those like it"
-    skip = Hint("skip", lines[0] if len(lines) == 1 else list(lines[:MOST_NAMED]))
+    skip = Hint("skip", lines[0] if len(lines) == 1 else list(lines[:MAX_NAMED_LINES]))
     advice = Message(f"Leave {them} out with ", skip, ", or say ", Hint("keep_totals", True), " if it is a sample.")
     return ReadError(f"{path}, line {lines[0]:,} looks like a row of totals: {reason}. ", advice)
