@@ -4,6 +4,7 @@ import errno
 import signal
 import sys
 import threading
+import warnings
 from typing import Any
 
 import click
@@ -13,7 +14,8 @@ from gpupca.cli.applying import inverse, monitor, transform
 from gpupca.cli.fitting import demo, fit
 from gpupca.cli.flags import with_flags
 from gpupca.cli.showing import devices, export, info
-from gpupca.errors import DeviceError, PrecisionError
+from gpupca.cli.steps import note
+from gpupca.errors import DeviceError, Message, PrecisionError
 
 _MISTAKES = (ValueError, OSError, MemoryError, ModuleNotFoundError, DeviceError, PrecisionError)
 
@@ -24,6 +26,8 @@ class Commands(click.Group):
             # Unwind when a job scheduler ends the run, so that no draft or spool is left behind.
             before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             context.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
+        context.with_resource(warnings.catch_warnings())  # which restores `showwarning`
+        warnings.showwarning = lambda message, *_, **__: note(Message("Warning: ", str(message)))
         try:
             return super().invoke(context)
         except _MISTAKES as error:

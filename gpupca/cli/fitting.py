@@ -2,16 +2,18 @@
 
 import contextlib
 import json
+from pathlib import Path
 
 import click
 
+import gpupca
 from gpupca import datasets
 from gpupca.cli import flags, showing, steps
 from gpupca.cli.flags import Keywords, Paths
 from gpupca.cli.steps import check_outputs, note, on_cluster, open_data, placing_bad_values
 from gpupca.fit.dry_run import describe, describe_stream
 from gpupca.fit.run import fit as fit_model
-from gpupca.io import Scan
+from gpupca.io import Scan, scan
 from gpupca.io.writers import output_format
 from gpupca.model import Model
 from gpupca.model.export import check_model_name
@@ -122,11 +124,11 @@ def fit(
     """
     method["n_components"] = method.pop("components")
     if batched:
-        from gpupca.cli.batched import fit_batch
-
-        given = {"-o": outputs["output"], "--scores": outputs["scores"], "--report": outputs["report"]}
-        given |= {"--dry-run": dry_run, "--scheduler": scheduler}
-        return fit_batch(data, reading, method | running, given, as_json)
+        unsupported = {"--report": outputs["report"], "--dry-run": dry_run, "--scheduler": scheduler}
+        if flag := next(filter(unsupported.get, unsupported), None):
+            raise ValueError(f"--batched cannot be combined with {flag}. Leave one of them out.")
+        pca = _fit_batch(data, reading, method | running, outputs["output"], outputs["scores"])
+        return click.echo(showing.batch_json(pca) if as_json else showing.batch_table(pca))
     options = Options(**method, **running)
     _check_names(outputs)
     found = open_data(data, reading)
@@ -142,6 +144,25 @@ def fit(
     _remark(model, found)
     _write(outputs, model, found, options)
     return click.echo(showing.model_json(model) if as_json else showing.variance_table(model))
+
+
+def _fit_batch(
+    data: Paths, reading: Keywords, settings: Keywords, output: Path | None, scores: Path | None
+) -> "gpupca.BatchedPCA":
+    for path, suffix in (output, ".npz"), (scores, ".npy"):
+        if path and path.suffix.lower() != suffix:
+            raise ValueError(f"Cannot write {path} for a batch: end its name with {suffix}.")
+    found = scan(data, **reading)
+    check_outputs([output, scores], found.paths)
+    del settings["threads"]
+    pca = gpupca.BatchedPCA(svd_solver=settings.pop("solver"), **settings).fit(found)
+    if output:
+        pca.save(output)
+        note(f"Wrote the models to {output}")
+    if scores:
+        pca.transform(found, out=scores)
+        note(f"Wrote the scores to {scores}")
+    return pca
 
 
 def _plan(found: Scan, options: Options) -> str:

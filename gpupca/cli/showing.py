@@ -8,6 +8,8 @@ from pathlib import Path
 import click
 import numpy as np
 
+import gpupca
+from gpupca._types import HostArray
 from gpupca.backends.devices import describe as describe_devices
 from gpupca.cli import flags
 from gpupca.cli.steps import check_outputs, save_model
@@ -18,7 +20,7 @@ from gpupca.model import Model, load
 from gpupca.model.export import component_names, feature_names
 from gpupca.model.output import Importance, notes
 
-MAX_ROWS = 20
+_MAX_ROWS = 20
 _LAST_ROWS = 3  # that are shown after those left out
 _MAX_COLUMNS = 6
 
@@ -27,8 +29,8 @@ def variance_table(model: Model) -> str:
     importance = Importance.of(model, first=1)
     k = model.n_components
     rows = [[name, f"{var:.7g}", f"{ratio:.2%}", f"{total:.2%}"] for name, _, var, ratio, total in importance.rows()]
-    if k > MAX_ROWS:
-        rows[MAX_ROWS - _LAST_ROWS - 1 : -_LAST_ROWS] = [["...", "", "", ""]]
+    if k > _MAX_ROWS:
+        rows[_MAX_ROWS - _LAST_ROWS - 1 : -_LAST_ROWS] = [["...", "", "", ""]]
     steps = {"not centred": not model.center, "scaled": model.scale is not None, "whitened": model.whiten}
     steps["missing values filled with means"] = model.missing == "mean"
     title = ", ".join([f"{model.n_samples:,.0f} samples x {model.n_features:,} features", *filter(steps.get, steps)])
@@ -41,7 +43,7 @@ def components_table(model: Model) -> str:
     """The leading components, on the features that weigh most in them."""
     components = model.components[:_MAX_COLUMNS]
     names = feature_names(model)
-    shown = np.sort(np.argsort(-abs(components).max(axis=0), kind="stable")[:MAX_ROWS])
+    shown = np.sort(np.argsort(-abs(components).max(axis=0), kind="stable")[:_MAX_ROWS])
     rows = [[listed([names[j]]), *(f"{weight:.4f}" for weight in components[:, j])] for j in shown]
     corner = "" if len(shown) == model.n_features else f"{len(shown)} of {model.n_features:,} features"
     return _aligned([[corner, *component_names(model)[:_MAX_COLUMNS]], *rows])
@@ -66,6 +68,32 @@ def model_json(model: Model) -> str:
             "notes": notes(model, first=1),
         }
     )
+
+
+def batch_table(pca: "gpupca.BatchedPCA") -> str:
+    """Each component's variance ratio, across the matrices."""
+    ratios = pca.explained_variance_ratio_.reshape(pca.n_components_.size, -1)
+    rows = {f"PC{number}": column for number, column in enumerate(ratios.T[:_MAX_ROWS], 1)}
+    rows["all kept"] = ratios.sum(axis=1)
+    lines = [
+        f"{len(ratios):,} matrices of {_range(pca.n_samples_)} samples x {pca.n_features_in_:,} features, "
+        f"keeping {_range(pca.n_components_)} component{'s' * (ratios.shape[1] > 1)}",
+        f"{'share':8}{'least':>9}{'median':>9}{'most':>9}",
+    ]
+    for name, column in rows.items():
+        lines.append(f"{name:8}{column.min():9.2%}{np.median(column):9.2%}{column.max():9.2%}")
+    return "\n".join([*lines, str(pca.report_)])
+
+
+def _range(counts: HostArray) -> str:
+    return " to ".join(f"{count:,}" for count in sorted({counts.min(), counts.max()}))
+
+
+def batch_json(pca: "gpupca.BatchedPCA") -> str:
+    names = ("n_samples", "n_components", "explained_variance", "explained_variance_ratio")
+    facts = {name: getattr(pca, f"{name}_").tolist() for name in names}
+    shape = pca.n_components_.shape
+    return json.dumps({"batch_shape": shape, "n_features": pca.n_features_in_, **facts, "report": asdict(pca.report_)})
 
 
 @click.command(short_help="Describe a model, or say how a data file is read.")

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from gpupca.cli.flags import Keywords, with_flags
-from gpupca.errors import BadValue, Message, require
+from gpupca.errors import BadValue, require
 from gpupca.io import Scan, scan
 from gpupca.io.errors import LeftOutWarning
 from gpupca.io.writers import output_format
@@ -29,7 +29,6 @@ def open_data(data: Sequence[str], reading: Keywords) -> Scan:
     """Print what is read; and when the command ends, what a pass over it has found to leave out."""
     context = click.get_current_context()
     context.with_resource(warnings.catch_warnings(action="ignore", category=LeftOutWarning))
-    warnings.showwarning = lambda message, *_, **__: note(Message("Warning: ", str(message)))  # until then
     found = scan(data, **reading)
     summary = found.summary()
     note(f"Reading {summary}")

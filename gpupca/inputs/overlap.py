@@ -50,7 +50,7 @@ def _places(data: Any) -> Iterator[Any]:
     """The arrays, datasets and files that hold it."""
     data = unlabelled(data)
     if isinstance(data, (str, os.PathLike)):
-        from gpupca.io.finding import Search
+        from gpupca.io.registry import Search
 
         yield from map(_File, Search(data).files)
     elif (array := tensors.unwrap(data)) is not None or isinstance(data, np.ndarray):

@@ -1,4 +1,4 @@
-"""HDF5, and its layouts of groups and datasets, which Zarr shares: plain arrays and AnnData."""
+"""HDF5, and its layouts of groups and datasets, which Zarr shares: plain arrays, AnnData and Cell Ranger."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from gpupca.errors import require
-from gpupca.io import cellranger
 from gpupca.io.errors import ReadError, Shape, check_matrix, choose, choose_key, listed
 from gpupca.io.matrices import Flattened, Transposed
 from gpupca.io.stored import CompressedRows, Node, check_filled, chunk_bytes, detached, loadable
 from gpupca.io.table import (
+    CELL_RANGER,
     ROW_NAMES,
     ArrayTable,
     Beside,
@@ -33,7 +33,7 @@ _PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value")  # attr
 def read(path: Path, options: ReadOptions) -> Table:
     with require("h5py", "io").File(path, "r") as root:
         if options.key is None and "matrix/barcodes" in root:
-            return cellranger.from_hdf5(path, root["matrix"])
+            return _cell_ranger(path, root["matrix"])
         return table(path, KIND, root, options.key)
 
 
@@ -63,6 +63,16 @@ def table(path: Path, kind: str, root: Node, key: str | None) -> Table:
     found.chunk_bytes = chunk_bytes(node)
     if packing := [name for name in _PACKING if name in node.attrs]:
         found.notes = [*found.notes, f"values are read as stored, without applying {listed(packing)}"]
+    return found
+
+
+def _cell_ranger(path: Path, group: Node) -> Table:
+    genes, cells = map(int, group["shape"][:])
+    source = CompressedRows(path, group["data"], group["indices"], group["indptr"], (cells, genes))
+    names = label_reader(path, loadable(path, group["features/id"]))(slice(None))
+    barcodes = label_reader(path, detached(group["barcodes"]))
+    found = ArrayTable(path, CELL_RANGER, source, source.shape, names, {"barcode": barcodes})
+    found.chunk_bytes = chunk_bytes(group)
     return found
 
 

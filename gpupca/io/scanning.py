@@ -14,8 +14,8 @@ from gpupca.files import PathLike
 from gpupca.io import registry
 from gpupca.io.columns import Selection, select
 from gpupca.io.errors import ReadError, Shape, listed, warn_left_out
-from gpupca.io.finding import Search
 from gpupca.io.matrices import CHUNK_CELLS, Chunks, Matrix, Transposed, chunks_of, materialise
+from gpupca.io.registry import Search
 from gpupca.io.table import ArrayTable, Labels, ReadOptions, Table
 from gpupca.sources.base import ROWS, Source
 from gpupca.sources.csr import SparseSource

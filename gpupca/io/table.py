@@ -27,6 +27,7 @@ ROW_NAMES = "row"  # the name of a first column that has none
 IDENTIFIERS = {"id", "index", "row", "unnamed: 0"}  # columns so named are labels even when they hold numbers
 _DATES = {"date", "datetime", "timestamp"}
 _ID_SUFFIX = re.compile(r"([_ .](?i:id)|[a-z]I[Dd])$")
+CELL_RANGER = "Cell Ranger, cells as rows"  # It stores genes by cells.
 LABEL_ROWS = 2**15
 LONGEST_LABEL = 2**20  # characters, in a binary file
 

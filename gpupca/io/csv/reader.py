@@ -69,7 +69,7 @@ class TextTable(Table):
         if not options.keep_totals:
             totals.check_labels(path, rows, rows[:1] + rows[-_TAIL_ROWS:] * whole, self.text)
             self._check_subtotals(rows)
-        cell_chars = sum(map(len, lines)) / sum(len(row.cells) for row in rows)
+        cell_chars = sum(map(len, lines)) / sum(len(row.cells) for row in rows)  # It sets the size of a block.
         self._cell_chars = min(max(cell_chars / 2, 1.5), 4)
         self._fits_head = whole
         if whole:
@@ -138,12 +138,7 @@ class TextTable(Table):
     def _is_plain(self, block: Block) -> bool:
         """Whether to give it to a library: the file is large, and no line of the block is to be left out."""
         text = block.text
-        if (
-            self._fits_head
-            or text[0] == "\ufeff"
-            or "\0" in text
-            or ("#" in text and (text[0] == "#" or "\n#" in text))
-        ):
+        if self._fits_head or text[0] in "\ufeff#" or "\0" in text or ("#" in text and "\n#" in text):
             return False
         return not any(block.first <= line < block.first + block.length for line in self.dialect.skip)
 
