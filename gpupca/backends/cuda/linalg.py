@@ -10,6 +10,7 @@ import numpy as np
 from gpupca._types import Array
 from gpupca.backends.cuda import products
 from gpupca.backends.stacks import Stacks
+from gpupca.errors import Hint, Message
 
 LARGEST_ORDER = 26_000  # cuSOLVER's eigensolver is reported to stop near 26,700
 # CuPy gives every stack to cuSOLVER's Jacobi solver. Its cost outgrows a loop over the divide-and-conquer one.
@@ -59,8 +60,11 @@ def _checked(factorise: Callable[..., Any], matrix: Array, **options: object) ->
         raise np.linalg.LinAlgError(f"cuSOLVER's {factorise.__name__} failed with {error}") from error
     if not all(np.isfinite(float(part.sum())) for part in (result if isinstance(result, tuple) else [result])):
         raise np.linalg.LinAlgError(
-            f"cuSOLVER's {factorise.__name__} gave NaN or infinity for a matrix of shape {matrix.shape}. "
-            'Try device="cpu".'
+            Message(
+                f"cuSOLVER's {factorise.__name__} gave NaN or infinity for a matrix of shape {matrix.shape}. Try ",
+                Hint("device", "cpu"),
+                ".",
+            )
         )
     return result
 
