@@ -38,6 +38,8 @@ def is_long(dtype: DType) -> bool:
 
 def storage_eps(dtype: DType) -> float:
     """The `eps` of the rule for null components."""
+    if is_long(dtype):
+        return 2.0**-64
     return 2.0**-23 if fits_float32(dtype) and not is_integer(dtype) else 2.0**-52
 
 

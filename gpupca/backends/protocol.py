@@ -18,7 +18,7 @@ class Precision:
     name: str
     dtype: DType  # of the blocks that are multiplied
     error: float = 0.0  # that the self-test showed in one entry of B.T @ B, over the product of its columns' norms
-    run: int = 0  # the most rows in one sum, where that matters: tensor cores truncate as they add
+    run: int = 0  # rows in one sum on tensor cores, which truncate as they add; 0 for other arithmetic
     bits: int = 0  # significant bits that values must first be rounded to, if the dtype has more
 
 

@@ -1,5 +1,6 @@
 """BatchedPCA: its parameters, methods and attributes."""
 
+import pickle
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, Self
@@ -117,6 +118,10 @@ class BatchedPCA:
     def __setstate__(self, state: dict[str, Any]) -> None:
         fitted = _pickles.upgrade(state["_fitted"])
         vars(self).update(state, _fitted=fitted and FittedBatch.from_data(**fitted["model"]))
+
+    def __dask_tokenize__(self) -> bytes:
+        """Dask would tell dataclasses apart by their fields alone, and so take one fit's results for another's."""
+        return pickle.dumps(self)
 
     @property
     def n_features_in_(self) -> int:

@@ -118,8 +118,8 @@ class Attribute(Generic[T]):
         )
 
 
-def _typed(model: Model, values: HostArray | float, yardstick: HostArray | None = None) -> HostArray:
-    return output.typed(values, model.dtype, model.tol, yardstick)
+def _typed(model: Model, values: HostArray | float, reference: HostArray | None = None) -> HostArray:
+    return output.typed(values, model.dtype, model.tol, reference)
 
 
 def _typed_matrix(model: Model, matrix: HostArray) -> HostArray:
@@ -185,7 +185,7 @@ class FittedPCA(ClassNamePrefixFeaturesOutMixin, _SetOutput, BaseEstimator, auto
     @overload
     def transform(self, X: T, out: Any = None) -> Any: ...
     def transform(self, X: Any, out: Any = None) -> Any:
-        """Scores, (n, k), or (n, d) with ZCA. Given `out`, an array or a .npy path, it fills and returns that."""
+        """Scores, (n, k), or (n, d) with ZCA. Given `out`, an array or a file's path, it fills and returns that."""
         return super().transform(X) if out is None else self._transform(X, out)
 
     @overload

@@ -71,7 +71,7 @@ def run_plan(
     route = plan.route
     reader = reader_for(plan, route, source, progress)
     steps = BlockSteps(source.dtype)
-    if weights is not None or options.missing != "raise":
+    if weights is not None or options.missing != "raise":  # Only these need a pass before the products.
         steps, weights = fit_steps(reader, weights, options.missing)
     problem = options.problem(source.dtype, SampleSize.of(source.shape, weights))
 

@@ -14,11 +14,11 @@ ALWAYS_ROOM = 2**26  # bytes
 _MAX_NAMED = 8
 
 
-def typed(values: HostArray | float, dtype: DType, tol: float, yardstick: HostArray | None = None) -> HostArray:
-    """As `dtype`; but as float64 if float32 would lose more than `tol` of a value, or of its `yardstick`."""
+def typed(values: HostArray | float, dtype: DType, tol: float, reference: HostArray | None = None) -> HostArray:
+    """As `dtype`; but as float64 if float32 would lose more than `tol` of a value, or of its `reference`."""
     values = np.asarray(values)
     with np.errstate(all="ignore"):
-        is_narrow = dtype != F64 and conventions.float32_holds(values, tol, yardstick)
+        is_narrow = dtype != F64 and conventions.float32_holds(values, tol, reference)
         return values.astype(F32 if is_narrow else F64, copy=False)
 
 

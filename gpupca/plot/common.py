@@ -104,7 +104,7 @@ def feature_name(model: Model, index: int) -> str:
 def binned_ranges(
     pieces: Iterable[tuple[slice, HostArray]], n: int
 ) -> tuple[HostArray, HostArray, HostArray, HostArray]:
-    """For at max_length MAX_STEPS runs of n values: the middle position from 0, and the minimum, mean and maximum."""
+    """For at most MAX_STEPS runs of n values: the middle position from 0, and the minimum, mean and maximum."""
     length = math.ceil(n / MAX_STEPS)
     starts = np.arange(0, n, length)
     low, high = np.full((2, len(starts)), np.nan)

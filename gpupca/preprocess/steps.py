@@ -4,8 +4,7 @@
 `BlockSteps` is the part that must be done to each block, and `BlockPreprocessor` does that on a device. Centring and
 scaling are linear, so a fit only shifts its blocks to near the mean, and applies the rest to the small result.
 
-A step that is not linear, such as a logarithm, is a field of `Preprocessing` and of `BlockSteps`, and a line in
-`BlockPreprocessor.values`, through which every block of every fit and transform passes.
+A step that is not linear, such as a logarithm, belongs in `BlockPreprocessor.values`: see docs/architecture.md.
 """
 
 from dataclasses import dataclass, field
@@ -56,7 +55,7 @@ class Preprocessing:
 class BlockSteps:
     """Host arrays, with an entry for each column unless said otherwise. None leaves a step out."""
 
-    storage_dtype: DType
+    storage_dtype: DType  # It chooses the arithmetic in which the shift is exact.
     shift: HostArray | None = None  # from `representable_shift`
     factor: HostArray | None = None
     fill: HostArray | None = None  # for NaN; float32 if its last digits cannot matter

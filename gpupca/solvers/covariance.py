@@ -88,6 +88,7 @@ def _eigenpairs(backend: Backend, matrix: Array, total: float, problem: Problem)
         except PrecisionError:
             pass  # The spectrum is flat, so the direct solver is cheaper.
     # Any finite target brings every eigenvalue, which the limit for Q needs, for less than `_tail_norms` would cost.
+    # Twice the trace is never reached, so with a count no vector is left out.
     target = total * (problem.variance_ratio or 2) if total else np.inf
     eigenvalues, vectors = backend.eigh(matrix, problem.n_pairs, target)
     k = problem.n_wanted(backend.to_host(eigenvalues), total)

@@ -7,6 +7,7 @@ from gpupca.backends.protocol import Backend
 from gpupca.backends.sparse import summed, with_values
 from gpupca.error_model.summation import divided
 from gpupca.model import Model, conventions, ppca
+from gpupca.sources.csr import dense
 from gpupca.transform.functions import Arithmetic, BlockFunction, Projection
 
 
@@ -143,5 +144,5 @@ class QContributions(_Contributions):
     """The squares of the residual, which add up to Q."""
 
     def __call__(self, raw: Array) -> Array:
-        residual = self.residual(*self.split(self._projection.preprocessor.dense_values(raw)))
+        residual = self.residual(*self.split(dense(raw)))
         return 0 * abs(residual) if self._complete else residual**2

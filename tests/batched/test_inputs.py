@@ -233,3 +233,9 @@ def test_one_long_member_does_not_pad_the_others():
 def test_the_progress_bar_ends_full(capsys):
     BatchedPCA(progress=True).fit_transform(X)
     assert capsys.readouterr().err.count("100%") >= 2
+
+
+def test_dask_tells_two_fits_apart():
+    tokenize = pytest.importorskip("dask.base").tokenize
+    first, second = (BatchedPCA(1).fit(data) for data in np.random.default_rng(0).normal(size=(2, 3, 9, 2)))
+    assert tokenize(first) == tokenize(first) != tokenize(second)

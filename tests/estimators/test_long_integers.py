@@ -49,3 +49,11 @@ def test_so_are_those_of_fit_transform_and_of_fewer_components(device):
     close(pca.fit_transform(TIMES), CENTRED @ pca.components_.T, 1e-12)
     close(pca.keep(1).transform(TIMES), CENTRED @ pca.components_[:1].T, 1e-12)
     assert_allclose(pca.hotelling_t2(TIMES).sum(), 3 * (len(TIMES) - 1), rtol=1e-8)
+
+
+@pytest.mark.parametrize("scale", [False, True])
+@pytest.mark.parametrize("fit", ["fit", "partial_fit"])
+def test_a_spread_finer_than_float64_holds_is_not_null(fit, scale):
+    counts = np.random.default_rng(0).integers(0, [900, 60, 9], (61, 3))
+    pca = getattr(PCA(whiten=True, scale=scale), fit)(START + counts)
+    assert_allclose(np.cov(pca.transform(START + counts).T), np.eye(3), atol=1e-8)

@@ -114,7 +114,7 @@ def _tidy(block: Array) -> Array:
 
 
 def _upload(ring: "Ring", block: Array) -> Callable[[], Array]:
-    """Start to copy a block. The function retransposed gives it on the GPU."""
+    """Start to copy a block. The returned function gives it on the GPU."""
     if resident(block):
         return lambda: _tidy(place(block))
     if scipy.sparse.issparse(block):
@@ -128,7 +128,7 @@ def _upload(ring: "Ring", block: Array) -> Callable[[], Array]:
 
 
 def _download(ring: "Ring", span: slice, piece: Array, out: Sink) -> Callable[[], None]:
-    """Start to copy a piece. The function retransposed sees it stored."""
+    """Start to copy a piece. The returned function sees it stored."""
     direct = isinstance(out, np.ndarray) and out[span].shape == piece.shape
     host = np.asarray(out)[span] if direct else np.empty(piece.shape, piece.dtype)
     copy = ring.download(piece, host)
